@@ -1,10 +1,8 @@
-"""Configs on which the fused backend must agree with XLA, under emulation and on a GPU."""
+"""Configs on which the fused backend must agree with XLA, in the simulator and on a GPU."""
 
-import contextlib
 import dataclasses
 import functools
 
-import emulator  # noqa: F401  (gives the kernels a lowering for the CPU)
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,49 +11,31 @@ import pytest
 from gymnax.environments import spaces
 from gymnax.wrappers import FlattenObservationWrapper
 from multi_agent_toys import Relay
+from simulated_gpu.targets import A100, H100, L4, T4, use_target
 from toys import Toy
 
 import purejaxppo as ppo
-from purejaxppo.kernels import selection
-from purejaxppo.kernels.fused import spread
 from purejaxppo.kernels.target import Target
 from purejaxppo.loop.training import describe_backend
 from purejaxppo.support.trees import flatten_with_names
 
-# Few multiprocessors, so that a block of a spread minibatch takes several tiles.
-H100, A100, L4 = Target("9.0", 8, 232_448), Target("8.0", 8, 166_912), Target("8.9", 8, 101_376)
 KEY = jax.random.key(0)
 # Relative errors. A product of 10-bit mantissas is off by about 5e-4. Gradient steps also move a
 # few samples across a clip boundary, and with relu a few activations across zero.
 ROLLOUT_TOLERANCE, LEARNING_TOLERANCE = 4e-3, 5e-2
 
 
-@contextlib.contextmanager
-def use_target(target, emulate):
-    """Emulate `target`, or use its instructions and at most its shared memory on the real GPU."""
-    if not emulate:
-        real = selection.find_target()
-        memory = min(real.shared_memory_bytes, target.shared_memory_bytes)
-        target = (real if target.has_wgmma else target)._replace(shared_memory_bytes=memory)
-    with pytest.MonkeyPatch.context() as patch, jax.default_device("cpu" if emulate else "gpu"):
-        patch.setattr(selection, "find_target", lambda: target)
-        patch.setattr(selection, "TESTED_CAPABILITIES", {target.capability})
-        if emulate:  # every unrolled copy of an emulated kernel is compiled again
-            patch.setattr(spread, "UNROLLED_STEPS", 1)
-        yield
-
-
-def show_masked(state, params):
+def get_masked_observation(state, params):
     mask = jnp.stack([state.cue[0] > -0.5, True, True, state.cue[1] > 0, True])
     return {"cue": state.cue, "time": state.time, "action_mask": mask}
 
 
-def show_grids(state, params):
+def get_grid_observation(state, params):
     waves = jnp.sin(np.arange(512).reshape(16, 32) * state.cue[0] + state.cue[1])
     return {"bytes": (127 * waves + 128).astype(jnp.uint8), "flags": waves > state.cue[2]}
 
 
-def pay_first_cue(state, action, params):
+def compute_linear_reward(state, action, params):
     return params.gain * state.cue[0] * jnp.sum(action)
 
 
@@ -79,7 +59,7 @@ def randomize_gain(rng, params):
     return params.replace(gain=jax.random.uniform(rng, minval=0.5, maxval=2.0))
 
 
-def pay_after_loop(state, action, params):
+def compute_reward_in_loop(state, action, params):
     return jax.lax.while_loop(lambda x: x < 1, lambda x: x + 0.4, state.cue[0]) * action
 
 
@@ -95,6 +75,10 @@ def create_config(env, num_envs, num_steps, num_minibatches, **fields):
     return ppo.Config(env, **{"num_epochs": 2} | sizes | fields)
 
 
+def describe_xla_environment(cause):
+    return f"xla environment ({cause}), fused policy, fused epochs"
+
+
 BOX = spaces.Box(-2.0, 1.0, (2,))
 CASES = {
     "default": Case(ppo.Config("CartPole-v1")),
@@ -105,7 +89,7 @@ CASES = {
     "MountainCarContinuous": Case(ppo.preset("MountainCarContinuous-v0", num_epochs=1), A100),
     "masks and penalty": Case(
         create_config(
-            Toy(ppo.MultiDiscrete([2, 3]), show_masked, pay_first_cue),
+            Toy(ppo.MultiDiscrete([2, 3]), get_masked_observation, compute_linear_reward),
             *(5, 13, 5),
             activation="elu",
             actor_inputs=("cue",),
@@ -121,7 +105,7 @@ CASES = {
     ),
     "agents that finish early": Case(
         create_config(ppo.MultiAgent(Relay()), 6, 8, 2),
-        backend="xla rollout (the rollout has several agents or a pool of opponents), fused epochs",
+        backend=describe_xla_environment("the rollout has several agents or a pool of opponents"),
     ),
     "spread with kl_stop": Case(
         create_config(
@@ -140,7 +124,7 @@ CASES = {
     "three layers with kl_stop": Case(
         create_config(
             FlattenObservationWrapper(
-                Toy(BOX, observations=spaces.Box(-1, 1, (3,)), pay=pay_first_cue)
+                Toy(BOX, observations=spaces.Box(-1, 1, (3,)), pay=compute_linear_reward)
             ),
             *(9, 21, 3),
             num_epochs=4,
@@ -169,13 +153,14 @@ CASES = {
             Toy(
                 spaces.Discrete(11),
                 lambda state, _: jnp.sin(np.arange(1, 15)[:, None] * state.cue),
-                pay_after_loop,
+                compute_reward_in_loop,
             ),
             *(65, 9, 1),
             hidden_sizes=(64,),
         ),
-        backend="xla rollout (the environment's step does not fuse: it uses the primitive while), "
-        "fused epochs",
+        backend=describe_xla_environment(
+            "the environment's step does not fuse: it uses the primitive while"
+        ),
     ),
     "128 units": Case(
         create_config(
@@ -189,23 +174,22 @@ CASES = {
             learning_rate=1e-3,
         ),
         A100,
-        "xla rollout (hidden_sizes=(128, 100) is not 1 to 3 layers of up to 64 units), "
-        "fused epochs",
+        describe_xla_environment("hidden_sizes=(128, 100) is not 1 to 3 layers of up to 64 units"),
     ),
     "shared trunk on 1,024 bytes and flags": Case(
         create_config(
-            Toy(spaces.Discrete(17), show_grids, pay_first_cue),
+            Toy(spaces.Discrete(17), get_grid_observation, compute_linear_reward),
             *(5, 13, 1),
             critic="shared",
             hidden_sizes=(72,),
             activation="gelu",
             ent_coef=0.1,
         ),
-        backend="xla rollout (the trunk is shared), fused epochs",
+        backend=describe_xla_environment("the trunk is shared"),
     ),
     "own inputs and optimizer on two devices": Case(
         create_config(
-            Toy(ppo.MultiDiscrete([2, 3]), show_masked, pay_first_cue),
+            Toy(ppo.MultiDiscrete([2, 3]), get_masked_observation, compute_linear_reward),
             *(6, 13, 1),
             actor_inputs=("cue",),
             hidden_sizes=(20, 33, 8),
@@ -214,6 +198,22 @@ CASES = {
             learning_rate=0.1,
             num_devices=2,
         )
+    ),
+    "Breakout": Case(
+        create_config("Breakout-MinAtar", 9, 10, 2, activation="relu", num_epochs=1),
+        backend=describe_xla_environment("400 network inputs exceed the kernels' limit of 64"),
+    ),
+    "masks in a fused policy": Case(
+        create_config(
+            Toy(ppo.MultiDiscrete([2, 3]), get_masked_observation, compute_linear_reward),
+            *(70, 3, 1),
+            actor_inputs=("cue",),
+            hidden_sizes=(65, 17, 40),
+        ),
+        A100,
+        describe_xla_environment(
+            "hidden_sizes=(65, 17, 40) is not 1 to 3 layers of up to 64 units"
+        ),
     ),
     "two devices": Case(
         create_config(
@@ -272,11 +272,11 @@ def compare_backends(config, key=KEY):
     return find_errors(state, actual, expected), actual
 
 
-def check_case(name, emulate):
+def check_case(name, mode):
     case = CASES[name]
-    if not emulate and case.config.num_devices > jax.device_count("gpu"):
+    if mode == "gpu" and case.config.num_devices > jax.device_count("gpu"):
         pytest.skip(f"needs {case.config.num_devices} GPUs")
-    with use_target(case.target, emulate):
+    with use_target(case.target, mode):
         assert describe_backend(case.config.replace(backend="fused")) == case.backend
         errors, result = compare_backends(case.config)
     assert errors == {}
@@ -339,15 +339,15 @@ def find_gradient_errors(scales, **changes):
     return [name for name, excess in errors.items() if not excess <= 0]
 
 
-def check_scales(emulate):
-    with use_target(H100, emulate):
+def check_scales(mode):
+    with use_target(H100, mode):
         for sizes in ((64, 64), (65,)):  # for both kinds of epochs
             errors = {scales: find_gradient_errors(scales, hidden_sizes=sizes) for scales in SCALES}
             assert errors == {scales: [] for scales in SCALES}
 
 
-def check_divergence(emulate):
-    with use_target(H100, emulate):
+def check_divergence(mode):
+    with use_target(H100, mode):
         finite = SCALED_CONFIG.replace(env_params={"gain": np.ones(4, np.float32)})
         state = ppo.init(KEY, finite)
         for scales in ((1, 1, 1, np.nan), (np.inf, 1, 1, 1)):
@@ -358,7 +358,7 @@ def check_divergence(emulate):
             jax.tree.map(np.testing.assert_array_equal, actual.policy.params, state.policy.params)
 
 
-def check_vmap(emulate, num_envs, **fields):
+def check_vmap(mode, num_envs, **fields):
     """Seeds on one axis, and a learning rate and a parameter of the environment on another."""
     config = create_config("CartPole-v1", num_envs, 16, 1, **fields)
     states = jax.vmap(create_state, (0, None))(jax.random.split(KEY, 2), config)
@@ -370,17 +370,17 @@ def check_vmap(emulate, num_envs, **fields):
 
         return jax.vmap(run_setting)(np.float32([1e-4, 1e-3, 3e-3]), np.float32([0.3, 0.5, 0.9]))
 
-    with use_target(H100, emulate):
+    with use_target(H100, mode):
         actual, expected = run_grid("fused"), run_grid("xla")
     for setting, seed in np.ndindex(3, 2):
         assert find_errors(states[seed], actual[setting, seed], expected[setting, seed]) == {}
 
 
-def check_resuming(emulate, directory):
+def check_resuming(mode, directory):
     """Two updates on each backend in turn equal four on XLA."""
     config = create_config("CartPole-v1", 4, 16, 1, total_timesteps=4 * 64)
     stop = {"callbacks": lambda result: True, "callback_every": 2}
-    with use_target(H100, emulate):
+    with use_target(H100, mode):
         expected = ppo.run(KEY, config.replace(backend="xla"))
         for first, second in (("fused", "xla"), ("xla", "fused")):
             stopped = ppo.run(

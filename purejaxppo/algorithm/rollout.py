@@ -94,7 +94,9 @@ class StepRecord(NamedTuple):
     head: jax.Array  # the actor's output
     sample: jax.Array
     step: Step  # without the environment's state
-    next_value: jax.Array | None = None  # if a backend runs the critic inside the loop
+    # If a backend runs the critic inside the loop.
+    value: jax.Array | None = None
+    next_value: jax.Array | None = None
 
 
 class Values(NamedTuple):
@@ -132,11 +134,20 @@ class Stepper(NamedTuple):
         return cls(policy, context.task, autoreset), draws
 
     def step(
-        self, head: jax.Array, episode: Episode, pool: PyTree, draws: Draws
+        self,
+        head: jax.Array,
+        episode: Episode,
+        pool: PyTree,
+        draws: Draws,
+        sample: jax.Array | None = None,
     ) -> tuple[Episode, PyTree, StepRecord]:
-        """Sample actions from `head` [N, F], step `episode` [N], and reset it where it ends."""
+        """Sample actions from `head` [N, F], step `episode` [N], and reset it where it ends.
+
+        A backend that has already drawn from `head` passes its `sample`.
+        """
         task, obs = self.task, self.task.merge_agents(episode.obs)
-        sample = self.policy.create_distribution(head, obs).sample_from(draws.noise)
+        if sample is None:
+            sample = self.policy.create_distribution(head, obs).sample_from(draws.noise)
         if self.opponent is not None:
             sample = self_play.insert_opponent_moves(self.opponent, obs, draws.noise, sample)
         action = task.split_agents(self.policy.to_env_action(sample))

@@ -1,6 +1,8 @@
 """The XLA program for a GPU or TPU: few launches, and no loop whose length depends on data."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,15 +27,36 @@ from purejaxppo.xla.prng import split
 UNROLLED_STEPS = 4  # of the rollout; they share the loop's counter, copies and output writes
 
 
-def collect_rollout(rng: jax.Array, state: State, context: Context) -> tuple[State, Rollout]:
+class PolicyOutputs(NamedTuple):
+    """What the networks give for one step's observations [N]. None leaves it to the algorithm."""
+
+    head: jax.Array
+    sample: jax.Array | None = None
+    value: jax.Array | None = None
+
+
+type PolicyStep = Callable[[PyTree, PyTree, jax.Array], tuple[PolicyOutputs, jax.Array]]
+"""From observations, the last step's final ones and noise, to the outputs and the final values."""
+
+
+def collect_rollout(
+    rng: jax.Array,
+    state: State,
+    context: Context,
+    create_policy_step: Callable[[Policy], PolicyStep] | None = None,
+) -> tuple[State, Rollout]:
     """Store a large observation once, by evaluating its successor inside the loop."""
     workers = state.workers
     obs_size = sum(x.size for x in jax.tree.leaves(workers.episode.obs)) // len(
         workers.episode_start
     )
-    scan_env_steps, estimate_values = rollout.scan_env_steps, rollout.estimate_values
     if obs_size > MAX_PREDRAWN_SIZE and not workers.memory:
-        scan_env_steps, estimate_values = _scan_with_critic, _estimate_remaining_values
+        create_policy_step = create_policy_step or _create_xla_policy_step
+    scan_env_steps: Callable[..., PyTree] = rollout.scan_env_steps
+    estimate_values = rollout.estimate_values
+    if create_policy_step:
+        scan_env_steps = functools.partial(_scan_with_critic, create_policy_step(state.policy))
+        estimate_values = _estimate_remaining_values
     # A costly environment or a user's network would take as many times longer to compile.
     is_cheap = not context.task.env.costly_reset and context.config.actor == "mlp"
     scan = functools.partial(scan_env_steps, unroll=UNROLLED_STEPS if is_cheap else 1)
@@ -86,37 +109,44 @@ def _apply_twin_mlps(policy: Policy, x: jax.Array) -> tuple[jax.Array, jax.Array
     return heads[0], heads[1, :, 0]
 
 
-def _scan_with_critic(
-    stepper: Stepper, workers: EnvBatchState, draws: Draws, unroll: int = 1
-) -> tuple[EnvBatchState, StepRecord]:
-    policy, merge_agents, num_steps = stepper.policy, stepper.task.merge_agents, len(draws.noise)
-
-    def apply_networks(obs: PyTree, final_obs: PyTree) -> tuple[jax.Array, jax.Array]:
+def _create_xla_policy_step(policy: Policy) -> PolicyStep:
+    def apply_networks(obs: PyTree, final_obs: PyTree, noise: jax.Array) -> PyTree:
         if _has_twin_mlps(policy):
-            return _apply_twin_mlps(
-                policy, jnp.stack([policy.encode_flat("actor", x) for x in (obs, final_obs)])
-            )
-        features, _ = policy.compute_features("actor", obs, {}, workers.episode_start[None])
-        return policy.apply_actor_head(features), policy.compute_values(final_obs, {})
+            inputs = jnp.stack([policy.encode_flat("actor", x) for x in (obs, final_obs)])
+            head, final_value = _apply_twin_mlps(policy, inputs)
+            return PolicyOutputs(head), final_value
+        features, _ = policy.compute_features("actor", obs, {}, jnp.zeros((1, len(noise)), bool))
+        return PolicyOutputs(policy.apply_actor_head(features)), policy.compute_values(
+            final_obs, {}
+        )
 
-    def run_step(carry: PyTree, inputs: tuple[jax.Array, Draws]) -> tuple[PyTree, StepRecord]:
-        (head, episode, pool, all_obs), (time, draws) = carry, inputs
-        episode, pool, record = stepper.step(head, episode, pool, draws)
+    return apply_networks
+
+
+def _scan_with_critic(
+    step_policy: PolicyStep, stepper: Stepper, workers: EnvBatchState, draws: Draws, unroll: int = 1
+) -> tuple[EnvBatchState, StepRecord]:
+    merge_agents, num_steps = stepper.task.merge_agents, len(draws.noise)
+
+    def run_step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, StepRecord]:
+        (outputs, episode, pool, all_obs), (time, draws, next_noise) = carry, inputs
+        episode, pool, record = stepper.step(outputs.head, episode, pool, draws, outputs.sample)
         # Under vmap a stacked output is [T, runs, N], and would be copied to [runs, T * N].
         all_obs = jax.tree.map(
             lambda xs, x: jax.lax.dynamic_update_index_in_dim(xs, x, time, 0), all_obs, record.obs
         )
-        head, next_value = apply_networks(merge_agents(episode.obs), record.step.obs)
-        return (head, episode, pool, all_obs), record._replace(obs=None, next_value=next_value)
+        upcoming, next_value = step_policy(merge_agents(episode.obs), record.step.obs, next_noise)
+        record = record._replace(obs=None, value=outputs.value, next_value=next_value)
+        return (upcoming, episode, pool, all_obs), record
 
     obs = merge_agents(workers.episode.obs)
     carry = (
-        apply_networks(obs, obs)[0],
+        step_policy(obs, obs, draws.noise[0])[0],
         workers.episode,
         stepper.autoreset.pool,
         create_zeros(obs, num_steps),
     )
-    inputs = jnp.arange(num_steps, dtype=jnp.uint32), draws
+    inputs = jnp.arange(num_steps, dtype=jnp.uint32), draws, jnp.roll(draws.noise, -1, 0)
     max_size = rollout.MAX_PACKED_SIZE * len(workers.episode_start)
     (_, episode, _, all_obs), records = scan_packed(run_step, carry, inputs, max_size, unroll)
     done = records.step.done[-1]
@@ -128,6 +158,8 @@ def _estimate_remaining_values(
 ) -> Values:
     # Unless a hook reads `next_obs`, nothing else does, and XLA does not store it.
     assert records.next_value is not None
+    if records.value is not None:
+        return Values(records.value, records.next_value, memories={})
     once = records._replace(step=records.step.replace(obs=records.obs))
     values = rollout.estimate_values(policy, once, memory, episode_start)
     return values._replace(next_value=records.next_value)

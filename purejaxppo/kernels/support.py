@@ -20,21 +20,22 @@ from purejaxppo.kernels.fused.loss import SampleLoss, compute_head_loss, get_hea
 from purejaxppo.kernels.fused.parameters import ParameterLayout
 from purejaxppo.kernels.fused.records import get_row_shapes
 from purejaxppo.kernels.fused.rollout import check_step
-from purejaxppo.kernels.fused.tiles import TILE_ROWS
+from purejaxppo.kernels.fused.tiles import TILE_ROWS, get_sums_scratch
 from purejaxppo.kernels.target import Target
+from purejaxppo.kernels.wide.layout import WideLayout
+from purejaxppo.kernels.wide.policy_step import check_sampling
 from purejaxppo.maths.losses import Batch, Outputs, ppo_loss
 from purejaxppo.policy import Policy
 from purejaxppo.support.trees import PyTree
 
 MAX_HIDDEN_LAYERS = 3
 MAX_WIDTH, MAX_INPUTS = 128, 1024
-MAX_HEAD_OUTPUTS = 32
+MAX_HEAD_OUTPUTS, MAX_METRICS = 32, 64
 MAX_ROLLOUT_SIZE = 2**23  # so that an int32 indexes every record
-MAX_MINIBATCH_SIZE = 2**22  # and every activation
-REDUCTION_BYTES = 1024
+MAX_ARRAY_SIZE = 2**31 - 1
 
 
-def check_networks(policy: Policy, config: Config) -> None:
+def check_networks(state: State, config: Config, target: Target) -> None:
     """Check what every kernel needs: built-in MLPs in float32."""
     supported: dict[str, list[str | None]] = {
         "actor": ["mlp"],
@@ -46,27 +47,56 @@ def check_networks(policy: Policy, config: Config) -> None:
     for name, values in supported.items():
         if getattr(config, name) not in values:
             raise UnsupportedError(f"the kernels need {name}={' or '.join(map(repr, values))}")
-    if jax.config.jax_enable_x64:
-        raise UnsupportedError("jax_enable_x64 is on")
-    precision = jax.config.jax_default_matmul_precision
-    if precision not in (None, "default", "tensorfloat32"):
-        raise UnsupportedError(f"jax_default_matmul_precision is {precision!r}")
-    _check_layers(policy, MAX_WIDTH, MAX_INPUTS)
-    rollout_size = config.rollout_size * envs.resolve(config.env).rows_per_env // config.env_shares
-    _check_limit("actor outputs", get_head_shapes(policy, 1)[0].size, MAX_HEAD_OUTPUTS)
-    _check_limit("steps in a rollout", rollout_size, MAX_ROLLOUT_SIZE)
-    _check_limit(
-        "samples in a minibatch", rollout_size // config.num_minibatches, MAX_MINIBATCH_SIZE
+    _check_layers(state.policy, MAX_WIDTH, MAX_INPUTS)
+    _check_limit("actor outputs", get_head_shapes(state.policy, 1)[0].size, MAX_HEAD_OUTPUTS)
+    _check_limit("steps in a rollout", _count_samples(config), MAX_ROLLOUT_SIZE)
+
+
+def check_small_epochs(state: State, config: Config, target: Target) -> None:
+    """Check that a block can hold both networks, and step their optimiser."""
+    _check_small_networks(state.policy)
+    if config.optimizer is not None:
+        raise UnsupportedError("the optimizer is not the built-in Adam")
+    scratch = get_gradient_scratch(ParameterLayout(state.policy.params), target.has_wgmma)
+    loss = SampleLoss(
+        state.policy, config, jax.eval_shape(create_example_minibatch, state, config)[1]
     )
+    byte_count = count_scratch_bytes((scratch, get_sums_scratch(1 + loss.metric_count)))
+    _check_limit("bytes of shared memory", byte_count, target.shared_memory_bytes)
 
 
-def check_fits_registers(policy: Policy, target: Target) -> None:
-    """Check what the rollout and the small networks' epochs need, beyond `check_networks`."""
+def check_wide_epochs(state: State, config: Config, target: Target) -> None:
+    _check_tf32(target)
+    layout = WideLayout(state.policy.params, state.policy.architecture)
+    sample_count, column_count = _count_samples(config), layout.metrics_column + MAX_METRICS
+    _check_limit("inputs in a rollout", sample_count * layout.input_width, MAX_ARRAY_SIZE)
+    size = sample_count // config.num_minibatches * column_count
+    _check_limit("activations in a minibatch", size, MAX_ARRAY_SIZE)
+
+
+def check_policy_step(state: State, config: Config, target: Target) -> None:
+    _check_tf32(target)
+    policy, task = state.policy, Context.from_config(config).task
+    obs, row_count = task.merge_agents(state.workers.episode.obs), len(state.workers.episode_start)
+    input_width = WideLayout(policy.params, policy.architecture).input_width
+    _check_limit("inputs in a step", 2 * row_count * input_width, MAX_ARRAY_SIZE)
+    check_sampling(policy, obs, policy.draw_noise(jax.random.key(0), (row_count,)))
+
+
+def _check_tf32(target: Target) -> None:
+    if not target.has_tf32:
+        raise UnsupportedError("the kernels for other networks need compute capability 8")
+
+
+def _count_samples(config: Config) -> int:
+    """The size of one device's rollout."""
+    return config.rollout_size * envs.resolve(config.env).rows_per_env // config.env_shares
+
+
+def _check_small_networks(policy: Policy) -> None:
     if policy.architecture.shared:
         raise UnsupportedError("the trunk is shared")
     _check_layers(policy, TILE_ROWS, TILE_ROWS)
-    byte_count = count_scratch_bytes(get_gradient_scratch(ParameterLayout(policy.params)))
-    _check_limit("bytes of shared memory", byte_count + REDUCTION_BYTES, target.shared_memory_bytes)
 
 
 def _check_layers(policy: Policy, max_width: int, max_inputs: int) -> None:
@@ -86,7 +116,8 @@ def _check_limit(quantity: str, value: int, limit: int) -> None:
         raise UnsupportedError(f"{value:,} {quantity} exceed the kernels' limit of {limit:,}")
 
 
-def check_rollout(state: State, config: Config) -> None:
+def check_rollout(state: State, config: Config, target: Target) -> None:
+    _check_small_networks(state.policy)
     context = Context.from_config(config)
     if context.task.env.runs_on_host:
         raise UnsupportedError("the environment runs on the host")
@@ -107,7 +138,7 @@ def check_rollout(state: State, config: Config) -> None:
         raise UnsupportedError(f"the environment's step does not fuse: {error}") from error
 
 
-def check_epochs(state: State, config: Config) -> None:
+def check_loss(state: State, config: Config, target: Target) -> None:
     """`config` must be the one of an update, with its schedules applied."""
     if config.normalizes_minibatches:
         raise UnsupportedError("the kernels need advantage_scope='rollout'")
@@ -123,6 +154,7 @@ def check_epochs(state: State, config: Config) -> None:
                 functools.partial(compute_head_loss, policy, config), get_loss_arguments
             )
         loss = SampleLoss(policy, config, batch)
+        _check_limit("metrics", loss.metric_count, MAX_METRICS)
         check_compilable(loss.differentiate, loss.fields, loss.heads)
     except UnsupportedError as error:
         raise UnsupportedError(f"the loss does not fuse: {error}") from error

@@ -11,3 +11,7 @@ class Target(NamedTuple):
     @property
     def has_wgmma(self) -> bool:
         return self.capability == "9.0"
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability != "7.5"

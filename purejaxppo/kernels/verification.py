@@ -1,114 +1,138 @@
 """A check at first use that the kernels agree with XLA, for GPUs that the tests have not run on."""
 
+import contextlib
 import functools
+import hashlib
+import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import platformdirs
 from jax.extend.backend import get_default_device
 
+from purejaxppo import __version__
+from purejaxppo.algorithm import epochs as plain_epochs
 from purejaxppo.algorithm import rollout as plain_rollout
-from purejaxppo.algorithm.autoreset import AutoResetStrategy
 from purejaxppo.algorithm.context import Context
-from purejaxppo.algorithm.epochs import Sequences, run_epochs
 from purejaxppo.algorithm.optimizer import init_optimizer
-from purejaxppo.algorithm.rollout import Draws, Stepper
+from purejaxppo.algorithm.rollout import Stepper
 from purejaxppo.algorithm.state import EnvBatchState
-from purejaxppo.config.pytree import Config
-from purejaxppo.envs.base import Env, Step
-from purejaxppo.envs.spaces import Box
-from purejaxppo.envs.task import Episode, Task
 from purejaxppo.kernels.fused import epochs, rollout
 from purejaxppo.kernels.fused.scan import scan_environments
+from purejaxppo.kernels.probe import NUM_ENVS, Probe, create_probe
 from purejaxppo.kernels.target import Target
-from purejaxppo.kernels.wide import gradients as wide
+from purejaxppo.kernels.wide import epochs as wide_epochs
+from purejaxppo.kernels.wide.policy_step import create_policy_step
 from purejaxppo.maths.advantages import accumulate_in_episodes, scan_time
-from purejaxppo.maths.distributions import Gaussian
-from purejaxppo.maths.losses import Batch
-from purejaxppo.networks.architecture import Architecture
-from purejaxppo.policy import Policy
 from purejaxppo.support.trees import PyTree, flatten_with_names, merge_axes
 
 TOLERANCE = 0.02  # float16 rounding gives about 0.002; a wrong register layout gives about 1
-NUM_STEPS, NUM_ENVS, OBS_SIZE = 3, 40, 3
+
+type Part = Callable[[Target | None, Probe], PyTree]
+"""Computes with the kernels for a target, or with XLA for None."""
 
 
-class _ProbeEnv(Env):
-    """Its observation decays towards the action, and its episodes do not end."""
-
-    name, default_params, resets_itself = "probe", None, True
-
-    def reset(self, key: jax.Array, params: None) -> tuple[jax.Array, jax.Array]:
-        return jnp.zeros(OBS_SIZE), jnp.zeros(OBS_SIZE)
-
-    def step(self, key: jax.Array, state: jax.Array, action: jax.Array, params: None) -> Step:
-        state, never = 0.5 * state + action, jnp.asarray(False)
-        return Step(state, state, state.sum(), never, never, {}, restart_obs=state)
-
-    def action_space(self, params: None) -> Box:
-        return Box(-1.0, 1.0, (OBS_SIZE,))
-
-
-class _Inputs(NamedTuple):
-    """Random inputs of every kernel; the arrays are [T, N, ...]."""
-
-    config: Config
-    policy: Policy
-    batch: Batch
+@functools.cache
+def verify_once(target: Target) -> str | None:
+    """As `find_disagreement`. A pass is recorded on disk, so a machine pays for it once."""
+    device, driver = get_default_device(), _get_driver_version()
+    system = (device.device_kind, target, driver, jax.__version__, __version__)
+    directory = platformdirs.user_cache_path("purejaxppo") / "verified"
+    record = directory / hashlib.sha256(repr(system).encode()).hexdigest()
+    with contextlib.suppress(OSError):  # a cache that cannot be used only costs time
+        if record.exists():
+            return None
+    cause = find_disagreement(target)
+    if cause is None and driver:
+        with contextlib.suppress(OSError):
+            directory.mkdir(parents=True, exist_ok=True)
+            record.touch()
+    return cause
 
 
-def _create_inputs() -> _Inputs:
-    """NumPy draws the values, since compiling `init` would take longer than the check."""
-    random = np.random.default_rng(0)
+def find_disagreement(target: Target) -> str | None:
+    """Return which kernel's results differ from XLA's, or None if all agree."""
+    device, parts = get_default_device(), _list_parts(target)
 
-    def draw(*shape: int) -> PyTree:
-        return 0.2 * random.standard_normal(shape, np.float32)
+    def run(part: Part, is_discrete: bool, target: Target | None) -> PyTree:
+        jitted = jax.jit(part, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
+        with jax.default_device(device), jax.default_matmul_precision("highest"):
+            return jax.device_get(jitted(target, probes[is_discrete]))
 
-    sizes = {"num_envs": NUM_ENVS, "num_steps": NUM_STEPS, "num_epochs": 1, "num_minibatches": 1}
-    config = Config(_ProbeEnv(), normalize_obs=False).replace(**sizes)
-    task, obs = Task.from_config(config), draw(NUM_STEPS, NUM_ENVS, OBS_SIZE)
-    architecture = Architecture.from_config(config, task.input_specs(obs[0, 0]), task.action_spec)
-    shapes = jax.eval_shape(
-        lambda: Policy.create(jax.random.key(0), architecture, obs[0], 0.0, None)
-    )
-    policy = jax.tree.map(lambda x: draw(*x.shape).astype(x.dtype), shapes)
-    policy = policy.replace(action_bounds=(np.full(OBS_SIZE, -1, "f"), np.full(OBS_SIZE, 1, "f")))
-    log_prob, *scalars = draw(4, NUM_STEPS, NUM_ENVS)
-    distribution = Gaussian(*draw(2, *obs.shape))
-    return _Inputs(
-        config, policy, Batch(obs, draw(*obs.shape), distribution, log_prob - OBS_SIZE, *scalars)
-    )
+    # Other threads are outside the caller's trace, and they compile in parallel.
+    with ThreadPoolExecutor(2 * len(parts)) as pool:
+        probes = list(pool.map(create_probe, (False, True)))
+        futures = [
+            {name: pool.submit(run, *part, x) for name, part in parts.items()}
+            for x in (target, None)
+        ]
+    try:
+        actual, expected = map(flatten_with_names, jax.tree.map(lambda x: x.result(), futures))
+    except Exception as error:
+        return f"the kernels failed on this GPU: {error}"
+    for name, reference in expected.items():
+        values, reference = np.float32(actual[name]), np.float32(reference)
+        if not np.linalg.norm(values - reference) <= TOLERANCE * np.linalg.norm(reference):
+            return f"the kernels disagree with XLA on this GPU, in {name}"
+    return None
+
+
+def _list_parts(target: Target) -> dict[str, tuple[Part, bool]]:
+    """Each part by name, with whether its probe has discrete actions."""
+    run_spread = functools.partial(epochs.run_epochs, is_spread=True)
+    parts: dict[str, tuple[Part, bool]] = {
+        "discrete rollout": (_step_environments, True),
+        "continuous rollout": (_step_environments, False),
+        "values": (_accumulate_values, True),
+        "epochs": (functools.partial(_take_gradient_step, epochs.run_epochs), True),
+        "spread epochs": (functools.partial(_take_gradient_step, run_spread), False),
+    }
+    if target.has_tf32:
+        parts["policy step"] = _step_policy, True
+        parts["wide epochs"] = functools.partial(_take_gradient_step, wide_epochs.run_epochs), False
+    return parts
 
 
 def _take_gradient_step(
-    run_fused: Callable[..., PyTree], target: Target | None, inputs: _Inputs
+    run_fused: Callable[..., PyTree], target: Target | None, probe: Probe
 ) -> PyTree:
-    config, policy, batch = inputs
-    data = Sequences.from_batch(batch, batch.value > 0, {})
+    config, policy, batch, _ = probe
+    data = plain_epochs.Sequences.from_batch(batch, batch.value > 0, {})
     arguments = (policy, init_optimizer(policy.params, config), data, Context.from_config(config))
-    run = functools.partial(run_fused, target) if target else run_epochs
-    _, adam, report = run(jax.random.key(0), *arguments)
-    return {"gradient": {role: adam[role].mu for role in adam}, "norm": report["grad_norm"]}
+    run = functools.partial(run_fused, target) if target else plain_epochs.run_epochs
+    trained, adam, report = run(jax.random.key(0), *arguments)
+    change = jax.tree.map(lambda *x: jnp.abs(x[0] - x[1]).mean(), trained.params, policy.params)
+    gradient = {role: adam[role].mu for role in adam}
+    return {"gradient": gradient, "change": change, "norm": report["grad_norm"]}
 
 
-def _step_environments(target: Target | None, inputs: _Inputs) -> PyTree:
-    config, policy, batch = inputs
-    obs, zeros = batch.obs[0], jnp.zeros(NUM_ENVS)
-    workers = EnvBatchState(Episode(obs, obs, None), zeros > 0, {}, {}, zeros, zeros)
-    draws = Draws(batch.action, jnp.zeros(batch.value.shape), None)  # the probe reads no key
+def _step_environments(target: Target | None, probe: Probe) -> PyTree:
+    context, key, zeros = Context.from_config(probe.config), jax.random.key(0), jnp.zeros(NUM_ENVS)
+    episode = jax.vmap(context.task.start)(jax.random.split(key, NUM_ENVS))
+    stepper, draws = Stepper.create(key, probe.policy, episode, context)
     run_steps = rollout.scan_env_steps if target else plain_rollout.scan_env_steps
-    return run_steps(
-        Stepper(policy, Task.from_config(config), AutoResetStrategy()), workers, draws
-    )[1]
+    workers = EnvBatchState(episode, zeros > 0, {}, {}, zeros, zeros)
+    return run_steps(stepper, workers, draws._replace(noise=probe.noise))
 
 
-def _accumulate_values(target: Target | None, inputs: _Inputs) -> PyTree:
-    _, policy, batch = inputs
+def _step_policy(target: Target | None, probe: Probe) -> PyTree:
+    policy, (obs, final_obs), noise = probe.policy, probe.batch.obs[:2], probe.noise[0]
     if target:
-        values = rollout.compute_value_pairs(policy, batch.obs, batch.action)[0]
+        outputs, final_value = create_policy_step(policy)(obs, final_obs, noise)
+        return *outputs, final_value
+    features, _ = policy.compute_features("actor", obs, {}, jnp.zeros((1, NUM_ENVS), bool))
+    head = policy.apply_actor_head(features)
+    sample = policy.create_distribution(head, obs).sample_from(noise)
+    return head, sample, policy.compute_values(obs, {}), policy.compute_values(final_obs, {})
+
+
+def _accumulate_values(target: Target | None, probe: Probe) -> PyTree:
+    policy, batch = probe.policy, probe.batch
+    if target:
+        values = rollout.compute_value_pairs(policy, batch.obs, probe.noise)[0]
     else:
         values = policy.compute_values(merge_axes(batch.obs), {}).reshape(batch.value.shape)
     return accumulate_in_episodes(
@@ -116,40 +140,9 @@ def _accumulate_values(target: Target | None, inputs: _Inputs) -> PyTree:
     )
 
 
-@functools.cache
-def find_disagreement(target: Target) -> str | None:
-    """Return how a rollout, its values or a gradient step differ from XLA's; None if they agree."""
-    device = get_default_device()
-    parts: dict[str, Callable[[Target | None, _Inputs], PyTree]] = {
-        "epochs": functools.partial(_take_gradient_step, epochs.run_epochs),
-        "spread epochs": functools.partial(
-            _take_gradient_step, functools.partial(epochs.run_epochs, is_spread=True)
-        ),
-        "wide epochs": functools.partial(_take_gradient_step, lambda _, *xs: wide.run_epochs(*xs)),
-        "rollout": _step_environments,
-        "values": _accumulate_values,
-    }
-
-    def run(part: Callable[[Target | None, _Inputs], PyTree], target: Target | None) -> PyTree:
-        jitted = jax.jit(part, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
-        with jax.default_device(device), jax.default_matmul_precision("highest"):
-            return jax.device_get(jitted(target, inputs))
-
-    # Other threads are outside the caller's trace, and they compile in parallel.
-    with ThreadPoolExecutor(2 * len(parts)) as pool:
-        inputs = pool.submit(_create_inputs).result()
-        fused = {name: pool.submit(run, part, target) for name, part in parts.items()}
-        # The three kinds of epochs share one reference.
-        plain = {name: pool.submit(run, parts[name], None) for name in parts if " " not in name}
-    futures = fused, {name: plain[name.split()[-1]] for name in parts}
+def _get_driver_version() -> str | None:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
-        actual, expected = (
-            flatten_with_names(jax.tree.map(lambda x: x.result(), side)) for side in futures
-        )
-    except Exception as error:
-        return f"the kernels failed on this GPU: {error}"
-    for name, reference in expected.items():
-        difference = np.subtract(actual[name], reference, dtype=np.float32)
-        if not np.linalg.norm(difference) <= TOLERANCE * np.linalg.norm(reference):
-            return f"the kernels disagree with XLA on this GPU, in {name}"
-    return None
+        return subprocess.check_output(command, text=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return None

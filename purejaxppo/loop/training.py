@@ -15,7 +15,7 @@ from purejaxppo.algorithm.update import Backend, UpdateKeys, update
 from purejaxppo.config.limits import check_num_updates
 from purejaxppo.config.pytree import Config, require_config
 from purejaxppo.divergence import describe_failed_runs
-from purejaxppo.kernels.selection import select_backend
+from purejaxppo.kernels.selection import create_backend, select_parts
 from purejaxppo.kernels.xla_backend import create_xla_backend
 from purejaxppo.loop.compatibility import check_state
 from purejaxppo.loop.evaluation import evaluate, list_evaluation_updates
@@ -75,8 +75,7 @@ def train(rng: jax.Array, config: Config) -> Result:
 
 def describe_backend(config: Config) -> str:
     """Describe which parts of a run use the fused kernels, and why the others use XLA."""
-    get_state = functools.partial(jax.eval_shape, init, jax.random.key(0), config)
-    return select_backend(get_state, config).describe()
+    return select_parts(init, config).describe()
 
 
 @restore_host_errors()
@@ -146,8 +145,8 @@ def advance_up_to(state: State, config: Config, count: ArrayLike, capacity: int)
         loop = functools.partial(_run_updates, capacity=capacity, backend=backend)
         return context.devices.shard_function(loop)(initial, (config, count))
 
-    selection = select_backend(lambda: initial, config)
-    selected = functools.partial(run_with, selection.backend)
+    selection = select_parts(init, config)
+    selected = functools.partial(run_with, create_backend(selection, config))
     if selection.uses_kernels and config.backend == "auto":
         # Arguments that are committed to a CPU move the computation off the default device.
         state, metrics = jax.lax.platform_dependent(

@@ -24,8 +24,7 @@ from purejaxppo.kernels.compiler.scalarize import (
 BOOL, INT8, INT32, FLOAT32 = map(np.dtype, ("bool", "int8", "int32", "float32"))
 # The distance in bytes between 8 x 8 blocks of a matrix in shared memory.
 ROW_BLOCK_STRIDE, COLUMN_BLOCK_STRIDE = 128, 1024
-# A trap that is never taken: ptxas 13.0 needs minutes to schedule a wide network as one block.
-END_BASIC_BLOCK = (
+UNREACHED_TRAP = (
     "{ .reg .pred p; .reg .b32 n; mov.u32 n, %nctaid.y; setp.gt.u32 p, n, 1; @p trap; }"
 )
 
@@ -100,8 +99,10 @@ class KernelEmitter:
 
     emit_scalar = staticmethod(emit_operation)
 
-    def __init__(self, block_index: ir.Value) -> None:
+    def __init__(self, block_index: ir.Value, capability: str) -> None:
         self.block_index = block_index
+        # The T4 has no `redux`, no packed conversion to float16, and no `mma.sync` of depth 16.
+        self.is_turing = capability == "7.5"
 
     def emit_intrinsic(self, eqn: JaxprEqn, operands: list[Elements]) -> list[Elements]:
         if eqn.primitive is loop_p:
@@ -173,10 +174,19 @@ class KernelEmitter:
 
     def reduce_warp_max(self, _: JaxprEqn, values: Elements) -> list[ir.Value]:
         code = "redux.sync.max.u32 $0, $1, -1;"
+        if self.is_turing:
+            steps = (
+                f"shfl.sync.bfly.b32 other, $0, {distance}, 31, -1; max.u32 $0, $0, other;"
+                for distance in (16, 8, 4, 2, 1)
+            )
+            code = f"{{ .reg .b32 other; mov.b32 $0, $1; {' '.join(steps)} }}"
         return [emit_ptx(code, [x.type], [x], is_pure=False)[0] for x in _to_values(values)]
 
     def pack_words(self, _: JaxprEqn, values: Elements) -> list[ir.Value]:
         code, word = "cvt.rn.f16x2.f32 $0, $2, $1;", [get_type(INT32)]
+        if self.is_turing:
+            halves = "cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2;"
+            code = f"{{ .reg .b16 a, b; {halves} mov.b32 $0, {{a, b}}; }}"
         pairs = (_to_values(pair, FLOAT32) for pair in values.reshape(-1, 2))
         return [emit_ptx(code, word, pair, is_pure=True)[0] for pair in pairs]
 
@@ -205,38 +215,32 @@ class KernelEmitter:
         return words
 
     def mma(self, _: JaxprEqn, left: Elements, right: Elements) -> list[ir.Value]:
-        registers = ", ".join(map(_list_registers, (0, 4, 8, 10), (4, 4, 2, 4)))
-        code = f"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {registers};"
         rows = np.concatenate([left, np.zeros((2 - len(left), left.shape[1]), object)])
         sums = [_to_values([0.0] * 4, FLOAT32) for _ in range(right.shape[1])]
-        for step in range(0, len(right), 2):
-            for column, total in enumerate(sums):
-                factors = _to_values(
-                    [*rows[:, step : step + 2].T.flat, *right[step : step + 2, column]]
-                )
-                sums[column] = emit_ptx(code, [total[0].type] * 4, factors + total, is_pure=False)
+        block_count = 1 if self.is_turing else 2
+        for first in range(0, len(right), block_count):
+            blocks = slice(first, first + block_count)
+            sums = [
+                _emit_mma("f16", rows[:, blocks], right[blocks, column], total)
+                for column, total in enumerate(sums)
+            ]
         return [x for half in range(len(left)) for total in sums for x in total[2 * half :][:2]]
 
-    def multiply_tf32(self, eqn: JaxprEqn, left: Elements, buffer: Pointer) -> list[ir.Value]:
-        registers = ", ".join(map(_list_registers, (0, 4, 8, 10), (4, 4, 2, 4)))
-        code = f"mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {registers};"
-        lane = arith.remui(self.get_thread_index()[0], to_value(WARP_SIZE, INT32))
-        source = buffer.advance(arith.muli(lane, to_value(4, INT32)))._replace(dtype=INT32)
-        sums = [_to_values([0.0] * 4, FLOAT32) for _ in range(get_aval(eqn.outvars[0]).shape[1])]
-        emit_ptx(END_BASIC_BLOCK, [], [], is_pure=False)
-        offsets = itertools.count(eqn.params["start"], 4 * WARP_SIZE)
-        for block in left.swapaxes(0, 1):
-            # The instruction takes (row, k), (row + 8, k), (row, k + 4) and (row + 8, k + 4).
-            rounded = [
-                emit_ptx("cvt.rna.tf32.f32 $0, $1;", [lane.type], [x], is_pure=True)[0]
-                for x in _to_values(block.T, FLOAT32)
-            ]
-            for column, total in enumerate(sums):
-                if column % 2 == 0:
-                    words = source.advance(next(offsets)).read(4)
-                factors = rounded + words[2 * (column % 2) :][:2]
-                sums[column] = emit_ptx(code, [total[0].type] * 4, factors + total, is_pure=False)
-        return [x for half in range(2) for total in sums for x in total[2 * half :][:2]]
+    def round_to_tf32(self, _: JaxprEqn, values: Elements) -> list[ir.Value]:
+        code, word = "cvt.rna.tf32.f32 $0, $1;", [get_type(INT32)]
+        return [emit_ptx(code, word, [x], is_pure=True)[0] for x in _to_values(values, FLOAT32)]
+
+    def mma_tf32(
+        self, _: JaxprEqn, left: Elements, right: Elements, sums: Elements
+    ) -> list[ir.Value]:
+        totals = [
+            _emit_mma("tf32", left, pair, _to_values(sums[:, column], FLOAT32))
+            for column, pair in enumerate(right)
+        ]
+        return [x for half in range(2) for total in totals for x in total[2 * half :][:2]]
+
+    def end_basic_block(self, _: JaxprEqn) -> None:
+        emit_ptx(UNREACHED_TRAP, [], [], is_pure=False)
 
     def wgmma(
         self, eqn: JaxprEqn, buffer: Pointer, index: Elements, *left: Pointer | Elements
@@ -264,6 +268,16 @@ class KernelEmitter:
         lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }")
         sums = emit_ptx("\n".join(lines), [get_type(FLOAT32)] * count, operands, is_pure=False)
         return list(to_elements(sums, (count // 4, 2, 2)).swapaxes(0, 1).flat)
+
+
+def _emit_mma(dtype: str, left: Elements, right: Elements, sums: list[ir.Value]) -> list[ir.Value]:
+    """One `mma.sync`, on the registers `left` [2 rows, n], `right` [n] and `sums` [4]."""
+    counts = [4, left.size, right.size, 4]
+    registers = ", ".join(map(_list_registers, np.cumsum([0, *counts]), counts))
+    depth = 8 * len(right) if dtype == "f16" else 8
+    code = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{dtype}.{dtype}.f32 {registers};"
+    operands = _to_values(left.T) + _to_values(right) + sums
+    return emit_ptx(code, [get_type(FLOAT32)] * 4, operands, is_pure=False)
 
 
 def _describe_matrix(register: str, address: str, step: int, contracts_rows: bool) -> str:

@@ -129,19 +129,28 @@ def load_matrices(buffer: Buffer, index: jax.Array, count: int, transpose: bool)
 def mma(left: jax.Array, right: jax.Array) -> jax.Array:
     """PTX `mma.sync`: words [R, K / 8] times words [K / 8, N / 8] gives float32 [R, N / 8, 2].
 
-    A warp multiplies 8 * R rows, where R is 1 or 2. K is a multiple of 16.
+    A warp multiplies 8 * R rows, where R is 1 or 2.
     """
     return _bind("mma", (left, right), (len(left), right.shape[1], 2), jnp.float32)
 
 
-def multiply_tf32(left: jax.Array, buffer: Buffer, start: int, width: int) -> jax.Array:
-    """PTX `mma.sync` in TF32: a warp's float32 [2, K / 8, 2] times [K, width] in `buffer`.
+def round_to_tf32(values: jax.Array) -> jax.Array:
+    """Return the bits of the nearest TF32 values. The tensor cores would truncate, with a bias."""
+    return _bind("round_to_tf32", (values,), values.shape, jnp.uint32)
 
-    The matrix is stored as [K / 8, width / 16, 32 lanes, 2 column blocks, 2 rows]. Lane 4 * g + t
-    has column g of each block, and rows 2 * t and 2 * t + 1, which are the columns that it has of
-    `left`. The result is float32 [2, width / 8, 2].
+
+def mma_tf32(left: jax.Array, right: jax.Array, sums: jax.Array) -> jax.Array:
+    """PTX `mma.sync`: add a warp's [16, 8] times [8, N] to the float32 `sums` [2, N / 8, 2].
+
+    The factors are TF32 bits. Lane 4 * g + t has two of the 8 terms of each sum: `left` [2, 2]
+    for the rows g and g + 8, and `right` [N / 8, 2] for column g of every 8.
     """
-    return _bind("multiply_tf32", (left, buffer), (2, width // 8, 2), jnp.float32, start=start)
+    return _bind("mma_tf32", (left, right, sums), sums.shape, jnp.float32)
+
+
+def end_basic_block() -> None:
+    """Keep `ptxas` from scheduling across this point; it needs minutes for a whole wide network."""
+    intrinsic_p.bind(name="end_basic_block", result_types=())
 
 
 def wgmma(

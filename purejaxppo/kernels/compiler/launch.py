@@ -1,12 +1,14 @@
 """`launch_kernel`: runs a thread's program on a grid, as a JAX primitive that `vmap` supports."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import dispatch
 from jax.experimental.mosaic import gpu as mgpu
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.mlir import ir
@@ -22,6 +24,7 @@ from purejaxppo.kernels.compiler.arithmetic import (
 )
 from purejaxppo.kernels.compiler.codegen import INT32, KernelEmitter, Pointer
 from purejaxppo.kernels.compiler.intrinsics import WARPGROUP_SIZE
+from purejaxppo.kernels.compiler.partitioning import VmapAxis, partition_runs
 from purejaxppo.kernels.compiler.scalarize import (
     Element,
     Elements,
@@ -48,9 +51,6 @@ class Kernel:
     block_count: int
     thread_count: int
 
-
-type VmapAxis = tuple[int, tuple[bool, ...]]
-"""The size of a `vmap`, and which operands have its axis."""
 
 kernel_p = Primitive("fused_kernel")
 kernel_p.multiple_results = True
@@ -193,7 +193,15 @@ def _emit_kernel(
     shared = Pointer(mgpu.utils.memref_ptr(scratch), INT32)
     for shape, offset in zip(kernel.scratch, _get_scratch_offsets(kernel.scratch), strict=False):
         pointers.append(shared.advance(offset)._replace(dtype=shape.dtype))
-    evaluate_jaxpr(KernelEmitter(block_index), kernel.program, arguments + pointers)
+    evaluate_jaxpr(
+        KernelEmitter(block_index, get_capability()), kernel.program, arguments + pointers
+    )
+
+
+def get_capability() -> str:
+    """Return the compute capability for which Mosaic GPU is building the current module."""
+    architecture = mgpu.utils.get_arch()
+    return f"{architecture.major}.{architecture.minor}"
 
 
 def _get_scratch_offsets(scratch: Sequence[jax.ShapeDtypeStruct]) -> list[int]:
@@ -225,5 +233,17 @@ def _call_mosaic(*operands: jax.Array, kernel: Kernel, vmap_axes: Sequence[VmapA
     )(*operands)
 
 
+def register_lowering(launch: Callable[..., Sequence[jax.Array]], platform: str) -> None:
+    """Have `launch(*operands, kernel=, vmap_axes=)` run each device's share of a kernel."""
+
+    def lower(*operands: jax.Array, kernel: Kernel, vmap_axes: Sequence[VmapAxis]) -> Any:
+        ranks = [x.ndim for x in kernel.outputs]
+        return partition_runs(functools.partial(launch, kernel=kernel), operands, vmap_axes, ranks)
+
+    mlir.register_lowering(kernel_p, mlir.lower_fun(lower, multiple_results=True), platform)
+
+
 batching.primitive_batchers[kernel_p] = _add_vmap_axis
-mlir.register_lowering(kernel_p, mlir.lower_fun(_call_mosaic, multiple_results=True), "cuda")
+register_lowering(_call_mosaic, "cuda")
+# `custom_partitioning` needs this of a primitive that lowers to it, and JAX has no public name.
+dispatch.prim_requires_devices_during_lowering.add(kernel_p)

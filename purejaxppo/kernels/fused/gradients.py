@@ -56,6 +56,7 @@ class MinibatchProblem:
         self.step_count, self.size = minibatches.shape
         self.tile_count = -(-self.size // TILE_ROWS)
         self.metric_count = self.loss.metric_count
+        self.scratch = get_gradient_scratch(self.layout, use_wgmma)
         roles = (
             ROLES[:1]
             if architecture.get_keys("actor") == architecture.get_keys("critic")
@@ -69,9 +70,9 @@ class MinibatchProblem:
         )
 
 
-def get_gradient_scratch(layout: ParameterLayout) -> dict[str, PyTree]:
+def get_gradient_scratch(layout: ParameterLayout, use_wgmma: bool) -> dict[str, PyTree]:
     heads = jax.ShapeDtypeStruct((2, TILE_ROWS, BLOCK_COLUMNS * layout.head_blocks), jnp.float32)
-    return get_scratch_shapes(layout, 2, backward=True) | {"heads": heads}
+    return get_scratch_shapes(layout, 2, backward=True, use_wgmma=use_wgmma) | {"heads": heads}
 
 
 class GradientThread:

@@ -35,31 +35,32 @@ class Activation(NamedTuple):
 
 
 def get_scratch_shapes(
-    layout: ParameterLayout, network_count: int, backward: bool
+    layout: ParameterLayout, network_count: int, backward: bool, use_wgmma: bool = False
 ) -> dict[str, PyTree]:
     """The shared memory of `Network`, with a leading axis for the warpgroups."""
 
-    def matrix(block_count: int) -> jax.ShapeDtypeStruct:
+    def create_matrix_shape(block_count: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((network_count, block_count * BLOCK_WORDS), jnp.uint32)
 
-    def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    def create_float32_shape(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((network_count, *shape), jnp.float32)
 
     depth = layout.hidden_layer_count
-    inputs = [layout.input_blocks, *[HIDDEN_BLOCKS] * depth]
+    inputs = [layout.input_blocks, *[HIDDEN_BLOCKS] * (depth - 1)]  # of the hidden layers
+    kernels = [*inputs, layout.head_blocks]
+    if use_wgmma:  # it reads its padding, and the ones of `_multiply_with_ones`, from memory
+        kernels, inputs = [x + x % 2 for x in kernels], [x + 1 for x in inputs]
     shapes = {
-        "kernels": [matrix(count + count % 2) for count in (*inputs[:-1], layout.head_blocks)],
-        "biases": [floats(TILE_ROWS)] * (depth + 1),
-        "weight_maxima": floats(2 * (depth + 1), 4),
+        "kernels": list(map(create_matrix_shape, kernels)),
+        "biases": [create_float32_shape(TILE_ROWS)] * (depth + 1),
+        "weight_maxima": create_float32_shape(2 * (depth + 1), 4),
     }
     if not backward:
         return shapes
-    # A block of ones follows each input, so that one product gives both gradients of a layer.
     return shapes | {
-        "inputs": [matrix(count + 1) for count in inputs],
-        "last_cotangent": matrix(HIDDEN_BLOCKS),
-        "head_cotangent": matrix(layout.head_blocks),
-        "cotangent_maxima": floats(1, 4),
+        "inputs": list(map(create_matrix_shape, [*inputs, HIDDEN_BLOCKS])),
+        "head_cotangent": create_matrix_shape(layout.head_blocks),
+        "cotangent_maxima": create_float32_shape(1, 4),
     }
 
 
@@ -82,7 +83,7 @@ class Network:
             unit = compute_unit(maxima[2 * depth])
             words = intrinsics.pack_words(layer.kernel * invert_unit(unit))
             matrix = self._get_matrix(self.scratch["kernels"][depth])
-            matrix.store(position, tiles.pad_blocks(words))
+            matrix.store(position, tiles.pad_blocks(words) if self.use_wgmma else words)
             biases, start = self.scratch["biases"][depth], TILE_ROWS * position.warpgroup
             if depth < self.layout.hidden_layer_count:
                 matrix, index, mask = matrix.T, position.rows, position.quad_lane == 0
@@ -129,7 +130,7 @@ class Network:
 
     def store_ones(self) -> None:
         """Call once before `run_backward`."""
-        for buffer in self.scratch["inputs"]:
+        for buffer in self.scratch["inputs"][:-1] if self.use_wgmma else ():
             matrix = self._get_matrix(buffer)
             matrix.store(
                 self.position, jnp.full((2, 1), tiles.ONES_WORD, jnp.uint32), matrix.block_count - 1
@@ -165,7 +166,8 @@ class Network:
         kernel = self._multiply(inputs[-1].T, head) * (unit * activations[-1].unit)
         bias = self._multiply(jnp.full((2, HIDDEN_BLOCKS), tiles.ONES_WORD, jnp.uint32), head)
         gradients = [Layer(kernel, bias[:1] * unit)]
-        words, target = head.load(position), self._get_matrix(scratch["last_cotangent"])
+        # Each layer's cotangent overwrites the head's input, which saves a T4 the memory it lacks.
+        words, target = head.load(position), inputs[-1]
         for index in reversed(range(depth)):
             matrix = self._get_matrix(scratch["kernels"][index + 1])
             product = self._multiply(words, matrix.T if index + 1 == depth else matrix)
@@ -173,12 +175,12 @@ class Network:
                 intrinsics.pack_words(product), activations[index + 1].slopes
             )
             unit *= weights[index + 1].unit
+            intrinsics.synchronize()
             target.store(position, words)
             self._synchronize()
-            sums = self._multiply(target.T, inputs[index])
+            sums = self._multiply_with_ones(target.T, inputs[index])
             kernel, bias = sums[:, :-1] * (unit * activations[index].unit), sums[:, -1:, :1] * unit
             gradients.append(Layer(kernel, bias))
-            target = inputs[index + 1]  # every warp has read it before the barrier above
         intrinsics.synchronize()  # before the next tile overwrites the operands
         return gradients[::-1]
 
@@ -200,6 +202,13 @@ class Network:
 
     def _multiply(self, left: tiles.Operand, right: tiles.Operand) -> jax.Array:
         return tiles.multiply(self.position, self.use_wgmma, left, right)
+
+    def _multiply_with_ones(self, left: SharedMatrix, right: SharedMatrix) -> jax.Array:
+        """Append a block of ones to `right`, so that one product has both gradients of a layer."""
+        if self.use_wgmma:
+            return self._multiply(left, right)
+        ones = jnp.full((HIDDEN_BLOCKS, 1), tiles.ONES_WORD, jnp.uint32)
+        return self._multiply(left, jnp.hstack([right.load_right_operand(), ones]))
 
     def _synchronize(self) -> None:
         intrinsics.synchronize(for_wgmma=self.use_wgmma)

@@ -14,7 +14,6 @@ from purejaxppo.kernels.fused.gradients import (
     GradientThread,
     MinibatchProblem,
     Samples,
-    get_gradient_scratch,
 )
 from purejaxppo.kernels.fused.optimizer import KernelOptimizer, TrainState
 from purejaxppo.kernels.fused.parameters import load_tiles, store_tiles
@@ -76,7 +75,7 @@ def run_in_one_block(
             store_tiles(buffer, 0, thread.addresses, layers)
         intrinsics.store(outputs.totals, 0, np.arange(len(state.totals)), state.totals)
 
-    scratch = get_gradient_scratch(problem.layout), tiles.get_sums_scratch(1 + problem.metric_count)
+    scratch = problem.scratch, tiles.get_sums_scratch(1 + problem.metric_count)
     # Each moment that fits is kept in shared memory; in registers it would spill.
     moment = jax.ShapeDtypeStruct(
         (-(-problem.layout.values_per_thread // 4), THREAD_COUNT, 4), jnp.float32

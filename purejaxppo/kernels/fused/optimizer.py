@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from purejaxppo.algorithm.optimizer import apply_adam, compute_clip_factor, get_learning_rates
 from purejaxppo.config.pytree import Config
 from purejaxppo.kernels.compiler import intrinsics
+from purejaxppo.kernels.compiler.intrinsics import Buffer
 from purejaxppo.support.trees import PyTree, select_tree
 
 
@@ -26,6 +28,12 @@ class Totals(NamedTuple):
 
     def to_vector(self) -> jax.Array:
         return jnp.hstack(self)
+
+
+def load_step_index(totals: Buffer) -> jax.Array:
+    """Return the index of the next minibatch, in a kernel that takes one gradient step."""
+    vector = intrinsics.load(totals, 0, np.arange(len(totals)))
+    return Totals.from_vector(vector).evaluated.astype(jnp.int32)
 
 
 class TrainState(NamedTuple):
@@ -46,6 +54,7 @@ class KernelOptimizer(NamedTuple):
     config: Config
     initial_count: jax.Array  # Adam's step count before this update
     kl_index: int  # of approx_kl among the metrics
+    actor_size: int  # the actor's parameters come first in the flat vector
 
     def apply_gradients(
         self,

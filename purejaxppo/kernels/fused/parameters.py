@@ -39,7 +39,6 @@ class ParameterLayout:
         *starts, self.size = np.cumsum([0, *(leaf.size for leaf in leaves.values())]).tolist()
         self._starts = dict(zip(leaves, starts, strict=True))
         self._shapes = {name: leaf.shape for name, leaf in leaves.items()}
-        self.actor_size = sum(leaf.size for leaf in jax.tree.leaves(params["actor"]))
         self.hidden_layer_count = len(params["actor"]["torso"]["mlp"])
         self.action_size = params["actor"]["head"]["bias"].size
         self.log_std_size = np.size(params["actor"].get("log_std", ()))

@@ -1,4 +1,6 @@
-"""Gradient steps on minibatches that are spread over blocks: two kernels and a sum for each."""
+"""Gradient steps on minibatches that are spread over blocks, with a few launches for each."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +16,16 @@ from purejaxppo.kernels.fused.gradients import (
     GradientThread,
     MinibatchProblem,
     Samples,
-    get_gradient_scratch,
 )
-from purejaxppo.kernels.fused.optimizer import KernelOptimizer, Totals, TrainState
+from purejaxppo.kernels.fused.optimizer import KernelOptimizer, TrainState, load_step_index
 from purejaxppo.kernels.fused.parameters import load_tiles, store_tiles
-from purejaxppo.kernels.target import Target
 from purejaxppo.support.trees import PyTree, select_tree
 
 UNROLLED_STEPS = 16  # XLA launches each iteration of a loop from the host
+MAX_NORM_TERMS, NORM_GROUP_SIZE = 16_384, 1024
 
 
-def _compute_spread_gradient(
+def compute_spread_gradient(
     problem: MinibatchProblem, block_count: int, state: TrainState
 ) -> jax.Array:
     """Return the next minibatch's flat gradient, followed by its metrics."""
@@ -36,9 +37,7 @@ def _compute_spread_gradient(
     ) -> None:
         samples, params, totals = inputs
         block = intrinsics.get_block_index()
-        step = Totals.from_vector(
-            intrinsics.load(totals, 0, np.arange(len(totals)))
-        ).evaluated.astype(jnp.int32)
+        step = load_step_index(totals)
         thread = GradientThread(
             problem, samples, scratch[0], block * tiles_per_block, tiles_per_block
         )
@@ -56,31 +55,45 @@ def _compute_spread_gradient(
         compute_partial_gradient,
         (problem.samples, state.params, state.totals),
         jax.ShapeDtypeStruct(shape, jnp.float32),
-        (get_gradient_scratch(problem.layout), tiles.get_sums_scratch(problem.metric_count)),
+        (problem.scratch, tiles.get_sums_scratch(problem.metric_count)),
         shape[0],
         THREAD_COUNT,
     ).sum(0)
 
 
+def _get_norm_terms(gradient: jax.Array, actor_size: int, size: int) -> tuple[jax.Array, int]:
+    """Return a short vector whose first n and other values have both networks' norms, and n."""
+    if size <= MAX_NORM_TERMS:
+        return gradient, actor_size
+    parts = (gradient[:actor_size], gradient[actor_size:size])
+    actor, critic = (
+        jnp.pad(x, (0, -len(x) % NORM_GROUP_SIZE)).reshape(-1, NORM_GROUP_SIZE) for x in parts
+    )
+    return jnp.linalg.norm(jnp.concatenate([actor, critic]), axis=1), len(actor)
+
+
 def _apply_spread_gradient(
-    problem: MinibatchProblem, optimizer: KernelOptimizer, state: TrainState, gradient: jax.Array
+    optimizer: KernelOptimizer, state: TrainState, gradient: jax.Array
 ) -> TrainState:
     """Step one parameter in each thread. Every block computes both norms for itself."""
-    size, actor_size = problem.layout.size, problem.layout.actor_size
+    size, actor_size = len(state.params), optimizer.actor_size
+    norm_terms, actor_term_count = _get_norm_terms(gradient, actor_size, size)
+    term_count = min(len(norm_terms), size)
 
     def step_parameters(
-        inputs: tuple[TrainState, Buffer], outputs: TrainState, scratch: PyTree
+        inputs: tuple[TrainState, Buffer, Buffer], outputs: TrainState, scratch: PyTree
     ) -> None:
-        buffers, gradient = inputs
+        buffers, gradient, norm_terms = inputs
         thread_index = intrinsics.get_thread_index()
         index = jnp.minimum(intrinsics.get_block_index() * THREAD_COUNT + thread_index, size - 1)
         totals = intrinsics.load(buffers.totals, 0, np.arange(len(buffers.totals)))
         state = TrainState._make([*(intrinsics.load(x, index) for x in buffers[:3]), totals])
         own_gradient = intrinsics.load(gradient, index)
-        metrics = intrinsics.load(gradient, size, np.arange(problem.metric_count))
-        indices = thread_index + np.arange(0, size, THREAD_COUNT, dtype=np.int32)
-        squares = jnp.square(intrinsics.load(gradient, jnp.minimum(indices, size - 1)))
-        masks = jnp.stack([indices < actor_size, (indices >= actor_size) & (indices < size)])
+        metrics = intrinsics.load(gradient, size, np.arange(len(gradient) - size))
+        indices = thread_index + np.arange(0, term_count, THREAD_COUNT, dtype=np.int32)
+        squares = jnp.square(intrinsics.load(norm_terms, jnp.minimum(indices, term_count - 1)))
+        is_actor = indices < actor_term_count
+        masks = jnp.stack([is_actor, ~is_actor & (indices < term_count)])
         sums = tiles.reduce_sums(
             tiles.get_thread_position(), scratch, jnp.where(masks, squares, 0.0).sum(1)
         )
@@ -92,28 +105,23 @@ def _apply_spread_gradient(
             intrinsics.store(buffer, index, 0, value)
         intrinsics.store(outputs.totals, 0, np.arange(len(state.totals)), state.totals, index == 0)
 
-    block_count = -(-size // THREAD_COUNT)
+    inputs, block_count = (state, gradient, norm_terms), -(-size // THREAD_COUNT)
     return launch_kernel(
-        step_parameters,
-        (state, gradient),
-        state,
-        tiles.get_sums_scratch(2),
-        block_count,
-        THREAD_COUNT,
+        step_parameters, inputs, state, tiles.get_sums_scratch(2), block_count, THREAD_COUNT
     )
 
 
 def run_spread(
-    problem: MinibatchProblem,
+    compute_gradient: Callable[[TrainState], jax.Array],
+    step_count: int,
+    devices: Devices,
     optimizer: KernelOptimizer,
     state: TrainState,
-    target: Target,
-    devices: Devices,
 ) -> TrainState:
-    def run_step(state: TrainState, _: None) -> tuple[TrainState, None]:
-        gradient = devices.average(
-            _compute_spread_gradient(problem, target.multiprocessor_count, state)
-        )
-        return _apply_spread_gradient(problem, optimizer, state, gradient), None
+    """`compute_gradient` gives the next minibatch's flat gradient, followed by its metrics."""
 
-    return jax.lax.scan(run_step, state, length=problem.step_count, unroll=UNROLLED_STEPS)[0]
+    def run_step(state: TrainState, _: None) -> tuple[TrainState, None]:
+        gradient = devices.average(compute_gradient(state))
+        return _apply_spread_gradient(optimizer, state, gradient), None
+
+    return jax.lax.scan(run_step, state, length=step_count, unroll=UNROLLED_STEPS)[0]

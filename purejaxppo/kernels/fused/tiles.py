@@ -62,7 +62,7 @@ def get_block_starts(block_count: int) -> np.ndarray:
 
 
 def pad_blocks(words: jax.Array) -> jax.Array:
-    """Pad words [R, blocks] with zeros to a multiple of 16 columns, an instruction's depth."""
+    """Pad words [R, blocks] with zeros to a multiple of 16 columns, the depth of `wgmma`."""
     return jnp.pad(words, ((0, 0), (0, words.shape[1] % 2)))
 
 
@@ -118,14 +118,12 @@ def multiply(position: ThreadPosition, use_wgmma: bool, left: Operand, right: Op
     """Return the tile `left @ right`.
 
     `left` is words, or a transposed matrix of 64 columns. `right` is a matrix, or the result of
-    its `load_right_operand`. A transposed `right` must be padded with zeros to 16 columns.
+    its `load_right_operand`. For `wgmma`, a transposed `right` must be padded with zeros.
     """
-    if not isinstance(left, SharedMatrix):
-        left = pad_blocks(left)
     if isinstance(right, SharedMatrix) and use_wgmma:
         columns = BLOCK_COLUMNS * right.block_count
         depth, width = (columns, TILE_ROWS) if right.is_transposed else (TILE_ROWS, columns)
-        source = left[:2] if isinstance(left, SharedMatrix) else left
+        source = left[:2] if isinstance(left, SharedMatrix) else pad_blocks(left)
         return intrinsics.wgmma(source, right[:2], right.is_transposed, depth, width)
     if isinstance(left, SharedMatrix):
         start = left.start + 2 * BLOCK_WORDS * position.warp

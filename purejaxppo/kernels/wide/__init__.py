@@ -1,1 +1,1 @@
-"""The minibatch gradient of MLPs whose weights do not fit a thread block's registers."""
+"""Kernels for MLPs whose weights do not fit a thread block's registers."""

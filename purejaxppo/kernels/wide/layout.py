@@ -9,20 +9,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from purejaxppo.kernels.compiler.intrinsics import WARP_SIZE
 from purejaxppo.networks.architecture import ROLES, Architecture, Role
 from purejaxppo.networks.dense import Params
+from purejaxppo.policy import Policy
+from purejaxppo.support.trees import PyTree
 
 WIDTH_MULTIPLE = 16
+GROUP_COLUMNS = 32  # of the inputs; each thread of a quad loads 8 adjacent ones
 TF32_BITS = {"exponent_bits": 8, "mantissa_bits": 10}
 
 
 class Weights[T](NamedTuple):
-    first_kernel: T  # [inputs, towers * width]
+    first_kernel: T  # [inputs, towers * width]; each tower's inputs, if they differ
     kernels: list[T]  # [towers, inputs, outputs] of each later layer; the last is the head
-    biases: list[T]  # [towers, width] of each hidden layer, and [1, columns] of the head
+    biases: list[T]  # [towers, width] of each layer
 
 
 class WideLayout:
@@ -38,40 +40,58 @@ class WideLayout:
         self.indices = _arrange(
             jax.tree.unflatten(structure, indices), architecture, has_own_inputs
         )
-        self.widths = [bias.shape[1] for bias in self.indices.biases]
-        # By (kind, depth, tower); the backward pass reads the transposed kernels.
-        streams: dict[tuple[str, int, int], np.ndarray] = {}
-        for depth, bias in enumerate(self.indices.biases):
-            streams |= {("bias", depth, tower): row for tower, row in enumerate(bias)}
+        self.size, self.widths = int(starts[-1]) - 1, [x.shape[1] for x in self.indices.biases]
+        self.head_depth = len(self.widths) - 1
+        self.metrics_column = self.get_first_column(self.head_depth) + self.widths[-1]
+        # The inputs are multiplied in chunks, whose weights a thread loads together.
+        input_count = len(self.indices.first_kernel)
+        is_narrow = input_count > GROUP_COLUMNS and self.widths[0] <= 64
+        self.chunk_columns = GROUP_COLUMNS * (2 if is_narrow else 1)
+        self.input_width = input_count + -input_count % self.chunk_columns
+
+        towers = [self._list_stream_parts(tower) for tower in range(self.tower_count)]
+        *offsets, self.tower_size = np.cumsum([0, *map(np.size, towers[0].values())]).tolist()
+        self.offsets = dict(zip(towers[0], offsets, strict=True))
+        parts = [part for tower in towers for part in tower.items()]
+        self._stream_indices = np.concatenate([x for _, x in parts])
+        self._is_bias = np.concatenate([np.full(x.size, key[0] == "bias") for key, x in parts])
+
+    def _list_stream_parts(self, tower: int) -> dict[tuple[str, int], np.ndarray]:
+        """A tower's arrays by (kind, depth). The backward pass reads the transposed kernels."""
+        parts = {("bias", depth): x[tower] for depth, x in enumerate(self.indices.biases)}
+        first = np.hsplit(self.indices.first_kernel, self.tower_count)[tower]
+        first = np.pad(first, ((0, self.input_width - len(first)), (0, 0)))
+        by_thread = first.reshape(-1, 4, 4, 2, first.shape[1])
+        parts["kernel", 0] = _to_fragments(by_thread.swapaxes(1, 2).reshape(first.shape))
         for depth, kernel in enumerate(self.indices.kernels, start=1):
-            for tower, matrix in enumerate(kernel):
-                streams["kernel", depth, tower] = _to_fragments(matrix)
-                streams["transposed", depth, tower] = _to_fragments(matrix.T)
-        self.offsets = dict(
-            zip(streams, np.cumsum([0, *map(np.size, streams.values())]).tolist(), strict=False)
-        )
-        self._stream_indices = np.concatenate(list(streams.values()))
-        self._is_bias = np.concatenate(
-            [np.full(x.size, key[0] == "bias") for key, x in streams.items()]
-        )
+            parts["kernel", depth] = _to_fragments(kernel[tower])
+            parts["transposed", depth] = _to_fragments(kernel[tower].T)
+        return parts
 
-    def gather_weights(self, params: Params) -> tuple[jax.Array, jax.Array]:
-        """Return the first kernel, and all other weights as the vector that the kernel reads."""
-        vector = jnp.pad(ravel_pytree(params)[0], (1, 0))
-        stream = _gather(vector, self._stream_indices)
+    def get_first_column(self, depth: int, tower: int = 0) -> int:
+        """Where a layer starts, if all layers' outputs are side by side."""
+        return self.tower_count * sum(self.widths[:depth]) + tower * self.widths[depth]
+
+    def encode_inputs(self, policy: Policy, obs: PyTree) -> jax.Array:
+        """Return the float32 inputs [B, input_width] of all towers."""
+        inputs = jnp.hstack([policy.encode_flat(role, obs) for role in self.input_roles])
+        return jnp.pad(inputs, ((0, 0), (0, self.input_width - inputs.shape[1])))
+
+    def gather_weights(self, params: jax.Array) -> jax.Array:
+        """Arrange the flat `params` as the vector that the kernels read, tower after tower."""
+        stream = gather_elements(jnp.pad(params, (1, 0)), self._stream_indices)
         # The tensor cores would truncate to TF32, which is biased.
-        stream = jnp.where(self._is_bias, stream, jax.lax.reduce_precision(stream, **TF32_BITS))
-        return _gather(vector, self.indices.first_kernel), stream
+        return jnp.where(self._is_bias, stream, jax.lax.reduce_precision(stream, **TF32_BITS))
 
-    def to_params(self, gradients: Weights[jax.Array], params: Params) -> Params:
-        """Return the entries of padded `gradients` that belong to `params`, in its structure."""
-        indices = np.concatenate([x.ravel() for x in jax.tree.leaves(self.indices)])
-        positions = np.argsort(indices)[np.count_nonzero(indices == 0) :]
-        return ravel_pytree(params)[1](_gather(ravel_pytree(gradients)[0], positions))
+    def broadcast_input_units(self, units: jax.Array) -> jax.Array:
+        """Return for each parameter the entry of `units` [input_width] that it multiplies, or 1."""
+        first_kernel, sources = self.indices.first_kernel, np.zeros(1 + self.size, int)
+        sources[first_kernel] = 1 + np.arange(len(first_kernel))[:, None]
+        return gather_elements(jnp.pad(units, (1, 0), constant_values=1), sources[1:])
 
 
-def _gather(vector: jax.Array, indices: np.ndarray) -> jax.Array:
-    return vector.at[indices.astype(np.int32)].get(
+def gather_elements(vector: jax.Array, indices: np.ndarray) -> jax.Array:
+    return vector.at[..., indices.astype(np.int32)].get(
         mode="promise_in_bounds", wrap_negative_indices=False
     )
 
@@ -103,10 +123,12 @@ def _arrange(
     heads = np.zeros((len(towers), len(actor["kernel"]), len(bias)), int)
     heads[0, :, : len(actor["bias"])], heads[-1, :, -1:] = actor["kernel"], critic["kernel"]
     kernels.append(np.stack(list(map(_pad, heads))))
-    return Weights(np.hstack(first), kernels, [*biases, _pad(bias[None], pads_rows=False)])
+    head_biases = np.zeros((len(towers), len(bias)), int)
+    head_biases[0, :-1], head_biases[-1, -1] = bias[:-1], bias[-1]
+    return Weights(np.hstack(first), kernels, [*biases, _pad(head_biases, pads_rows=False)])
 
 
 def _to_fragments(matrix: np.ndarray) -> np.ndarray:
-    """Order [K, N] as `intrinsics.multiply_tf32` reads it."""
+    """Order [K, N] as [K / 8, N / 16, 32 lanes, 2 column blocks, 2 rows], for `mma_tf32`."""
     blocks = matrix.reshape(-1, 4, 2, matrix.shape[1] // WIDTH_MULTIPLE, 2, WARP_SIZE // 4)
     return blocks.transpose(0, 3, 5, 1, 4, 2).ravel()

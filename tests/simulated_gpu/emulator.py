@@ -1,9 +1,9 @@
-"""Runs the fused kernels on a CPU, thread by thread.
+"""Runs the small networks' kernels as XLA programs, for whole runs: the simulator is too slow.
 
 Every value of a kernel's program gets a leading axis for the block's threads, and each intrinsic
 follows its definition in the PTX manual: register layouts, shared memory addresses and float16
-rounding are all real. Threads run in lockstep, so races are not detected. Memory starts as NaN,
-and an access out of bounds turns every float result into NaN.
+rounding are all real. Threads run in lockstep, and no code is generated, so this shows only
+that the arithmetic learns. Memory starts as NaN, and an access out of bounds gives NaN results.
 """
 
 import functools
@@ -12,13 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
-from jax.interpreters import mlir
 
 from purejaxppo.kernels.compiler.intrinsics import intrinsic_p, loop_p
-from purejaxppo.kernels.compiler.launch import kernel_p
 from purejaxppo.kernels.compiler.scalarize import find_live_equations
 
-TF32_MASK = np.uint32(0xFFFFE000)
 FAULT = -1  # the key of the out-of-bounds flag, among the buffers' indices
 
 
@@ -138,20 +135,6 @@ class Block:
     def pack_words(self, _, values):
         return pack_words(values)
 
-    def unpack_words(self, _, words):
-        return unpack_words(words)
-
-    def multiply_tf32(self, shape, left, buffer, start):
-        steps, pairs = left.shape[2], shape[1] // 2
-        rounded = (left.view(jnp.uint32) + 0x1000) & TF32_MASK
-        words = self.memory[buffer][start : start + 128 * steps * pairs].view(jnp.uint32)
-        # The registers of the PTX manual: a is [warp, g, t, row + 8, step, k + 4], and b is
-        # [step, pair, g, t, block, k + 4], where k is t, a's row is g and b's column is g.
-        a = rounded.view(jnp.float32).reshape(-1, 8, 4, 2, steps, 2)
-        b = (words & TF32_MASK).view(jnp.float32).reshape(steps, pairs, 8, 4, 2, 2)
-        product = jnp.einsum("wgthsk,spntbk->whgpbn", a, b)
-        return distribute_rows(product.reshape(len(a), 16, -1), 1)
-
     def multiply_words(self, _, left, right):
         return pack_words(unpack_words(left) * unpack_words(right))
 
@@ -227,6 +210,3 @@ def emulate_kernel(*operands, kernel, vmap_axes):
         return emulate_kernel(*own, kernel=kernel, vmap_axes=inner_axes)
 
     return jax.lax.map(emulate_index, jnp.arange(size))
-
-
-mlir.register_lowering(kernel_p, mlir.lower_fun(emulate_kernel, multiple_results=True), "cpu")

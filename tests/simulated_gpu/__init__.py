@@ -1,0 +1,1 @@
+"""Runs the fused kernels without a GPU: their PTX in a simulator, or their jaxpr in an emulator."""
