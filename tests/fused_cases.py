@@ -272,11 +272,11 @@ def compare_backends(config, key=KEY):
     return find_errors(state, actual, expected), actual
 
 
-def check_case(name, mode):
+def check_case(name, mode, target=None):
     case = CASES[name]
     if mode == "gpu" and case.config.num_devices > jax.device_count("gpu"):
         pytest.skip(f"needs {case.config.num_devices} GPUs")
-    with use_target(case.target, mode):
+    with use_target(target or case.target, mode):
         assert describe_backend(case.config.replace(backend="fused")) == case.backend
         errors, result = compare_backends(case.config)
     assert errors == {}

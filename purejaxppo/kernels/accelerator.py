@@ -15,6 +15,7 @@ from purejaxppo.algorithm.rollout import Draws, Rollout, Stepper, StepRecord, Va
 from purejaxppo.algorithm.state import EnvBatchState, State
 from purejaxppo.config.pytree import Config
 from purejaxppo.envs.task import Episode, Task
+from purejaxppo.kernels.dense_scatter import call_with_dense_scatters
 from purejaxppo.maths.losses import Outputs, ppo_loss
 from purejaxppo.networks.actor_critic import Memory
 from purejaxppo.networks.architecture import ROLES
@@ -25,6 +26,7 @@ from purejaxppo.xla.packing import scan_packed
 from purejaxppo.xla.prng import split
 
 UNROLLED_STEPS = 4  # of the rollout; they share the loop's counter, copies and output writes
+MAX_DENSE_SCATTER_SIZE = 4096  # elements for each environment
 
 
 class PolicyOutputs(NamedTuple):
@@ -37,6 +39,12 @@ class PolicyOutputs(NamedTuple):
 
 type PolicyStep = Callable[[PyTree, PyTree, jax.Array], tuple[PolicyOutputs, jax.Array]]
 """From observations, the last step's final ones and noise, to the outputs and the final values."""
+
+
+class _DenseStepper(Stepper):
+    def step(self, head: jax.Array, *arguments: PyTree, **options: PyTree) -> PyTree:
+        step = functools.partial(super().step, head, *arguments, **options)
+        return call_with_dense_scatters(step, MAX_DENSE_SCATTER_SIZE * len(head))
 
 
 def collect_rollout(
@@ -59,7 +67,12 @@ def collect_rollout(
         estimate_values = _estimate_remaining_values
     # A costly environment or a user's network would take as many times longer to compile.
     is_cheap = not context.task.env.costly_reset and context.config.actor == "mlp"
-    scan = functools.partial(scan_env_steps, unroll=UNROLLED_STEPS if is_cheap else 1)
+
+    def scan(stepper: Stepper, workers: EnvBatchState, draws: Draws) -> PyTree:
+        if is_cheap:
+            return scan_env_steps(_DenseStepper(*stepper), workers, draws, UNROLLED_STEPS)
+        return scan_env_steps(stepper, workers, draws)
+
     return rollout.collect_rollout(rng, state, context, scan, estimate_values, _create_cyclic_pool)
 
 

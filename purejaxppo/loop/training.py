@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from purejaxppo import envs
 from purejaxppo.algorithm.context import Context
 from purejaxppo.algorithm.metrics import EvaluationCurve, Metrics
 from purejaxppo.algorithm.sharding import Devices
@@ -28,8 +29,10 @@ from purejaxppo.support.trees import (
     create_zeros,
     is_traced,
     run_if,
+    select_tree,
 )
 from purejaxppo.xla.packing import pack_tree
+from purejaxppo.xla.platform import is_cpu
 
 MAX_PACKED_SIZE = 4096  # a 64 x 64 layer
 
@@ -70,7 +73,7 @@ def train(rng: jax.Array, config: Config) -> Result:
         FloatingPointError: If an update was not finite; its `result` is the run. Under `jit` or
             `vmap`, `result.diverged` is set instead.
     """
-    return advance_up_to(init(rng, config), config, config.num_updates, config.num_updates)
+    return advance_up_to(init(rng, config), config, None, config.num_updates)
 
 
 def describe_backend(config: Config) -> str:
@@ -114,7 +117,7 @@ def advance(state: State, config: Config, num_updates: int) -> Result:
         check_update_count(0)  # the lower bound, for a `state.update` that `jit` hides
     if not isinstance(state.update, jax.core.Tracer):
         state = Devices.from_config(config).shard_state(state)
-    return raise_if_diverged(advance_up_to(state, config, num_updates, num_updates))
+    return raise_if_diverged(advance_up_to(state, config, None, num_updates))
 
 
 def raise_if_diverged(result: Result, message_suffix: str = "") -> Result:
@@ -131,14 +134,18 @@ def raise_if_diverged(result: Result, message_suffix: str = "") -> Result:
     return result
 
 
+def trains_in_blocks(config: Config) -> bool:
+    """Whether `advance_up_to` with a `count` has a fixed length, and does not evaluate."""
+    return not is_cpu() and not envs.resolve(config.env).runs_on_host
+
+
 @functools.partial(jax.jit, static_argnums=3)
-def advance_up_to(state: State, config: Config, count: ArrayLike, capacity: int) -> Result:
-    """Run `count` updates, which may be traced. The metrics have `capacity` rows, padded with 0."""
+def advance_up_to(state: State, config: Config, count: ArrayLike | None, capacity: int) -> Result:
+    """Run `count` updates, or `capacity` for None. The metrics [capacity] are padded with 0."""
     context = Context.from_config(config)
     check_state(state, context.task, config)
     # The bounds may depend on env_params, which a curriculum changes between calls.
     policy = state.policy.convert_action_bounds(context.task.action_bounds())
-    # The evaluations during training ignore divergence, however the run is chunked.
     initial = state.replace(policy=policy.clear_divergence())
 
     def run_with(backend: Backend) -> tuple[State, Metrics]:
@@ -159,42 +166,54 @@ def advance_up_to(state: State, config: Config, count: ArrayLike, capacity: int)
 
 
 def _run_updates(
-    state: State, arguments: tuple[Config, ArrayLike], capacity: int, backend: Backend
+    state: State, arguments: tuple[Config, ArrayLike | None], capacity: int, backend: Backend
 ) -> tuple[State, Metrics]:
     config, count = arguments
     context = Context.from_config(config)
 
-    @jax.jit  # so that `eval_shape` and the loop share one trace
-    def run_iteration(state: State) -> tuple[State, Metrics]:
-        keys = UpdateKeys.from_state(state)
-        state, row = update(keys, state, context, backend)
-        return _evaluate_if_due(keys.evaluation, state, config), row
+    is_block = count is not None and trains_in_blocks(config)
 
+    @jax.jit  # so that `trace` and the loop share one trace
+    def run_iteration(state: State) -> tuple[State, Metrics]:
+        state, row = update(UpdateKeys.from_state(state), state, context, backend)
+        return state if is_block else evaluate_if_due(state, config), row
+
+    traced = run_iteration.trace(state)
+    # A block discards the updates past `count`, unless they would have side effects.
+    is_masked = is_block and not traced.jaxpr.effects
     # On a GPU, every array that the loop carries or appends to costs a launch or two per update.
     max_size = MAX_PACKED_SIZE if backend.packs_state else -1
     packed_state, unpack_state = pack_tree(state, max_size)
-    packed_row, unpack_row = pack_tree(create_zeros(run_iteration.eval_shape(state)[1]), max_size)
+    empty_row, unpack_row = pack_tree(create_zeros(traced.out_info[1]), max_size)
 
     def step(index: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         state, row = (
             pack_tree(tree, max_size)[0] for tree in run_iteration(unpack_state(carry[0]))
         )
+        if is_masked:
+            state, row = select_tree(index < count, (state, row), (carry[0], empty_row))
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
         return state, jax.tree.map(write, carry[1], row)
 
+    length = capacity if count is None or is_masked else count
     packed_state, rows = jax.lax.fori_loop(
-        0, count, step, (packed_state, create_zeros(packed_row, capacity))
+        0, length, step, (packed_state, create_zeros(empty_row, capacity))
     )
     return unpack_state(packed_state), jax.vmap(unpack_row)(rows)
 
 
-def _evaluate_if_due(rng: jax.Array, state: State, config: Config) -> State:
+def evaluate_if_due(state: State, config: Config) -> State:
+    """Record an evaluation if one is due after the update that gave `state`."""
     if state.evaluations is None:
         return state
+    rng = UpdateKeys.from_state(state.replace(update=state.update - 1)).evaluation
     due = state.update == list_evaluation_updates(config)
 
     def record(curve: EvaluationCurve) -> EvaluationCurve:
-        evaluation = evaluate(rng, state.policy, config, config.episodes_per_eval)
+        # These evaluations ignore divergence, however the run is chunked.
+        evaluation = evaluate(
+            rng, state.policy.clear_divergence(), config, config.episodes_per_eval
+        )
         row = EvaluationCurve(**vars(evaluation), step_count=state.step_count)
         index = due.argmax() + len(curve.lengths) - config.num_evals
         return jax.tree.map(lambda rows, new: rows.at[index].set(new), curve, row)

@@ -1,6 +1,6 @@
 """Trains in chunks of about a second, and does the host's work on one while the next trains.
 
-A worker thread dispatches that next chunk, since XLA runs a loop with a traced count on a GPU from
+A worker thread dispatches that next chunk, since XLA launches each iteration of a loop on a GPU from
 the calling thread, so JAX's asynchronous dispatch would not return until the chunk is complete.
 """
 
@@ -43,13 +43,15 @@ def train_in_chunks(
     callback_every: int | None = None,
     run_count: int | None = None,
     overlap: bool = True,
+    block_length: int | None = None,
 ) -> Result:
     """Train `state`, a run or a batch, until `num_updates` are done or a callback returns True.
 
     `metrics` [..., updates] are those of earlier calls. Every process calls `save` with the whole
     result: at a new start, every `checkpoint_seconds`, and however training ends. `monitors` are
     callbacks that see the start and every chunk, whatever `callback_every` is. `run_count` is the
-    number of runs in a padded batch that count as progress.
+    number of runs in a padded batch that count as progress. Chunks are whole blocks of
+    `block_length` updates where possible.
 
     With `overlap`, `advance` may run in another thread before the previous chunk is handled, and
     its result is discarded if training stops. Without `callbacks`, no call overlaps a multiple of
@@ -76,6 +78,8 @@ def train_in_chunks(
         """Return the completed chunk, its number of updates, and the size of the next."""
         if overlap:  # the host's work on the last chunk overlaps nothing, so chunks halve to it
             size = min(size, max((num_updates - start) // 2, size // 16, 1))
+        if block_length:
+            size = min(size + -size % block_length, max_count)
         if callback_every:
             size = min(size, callback_every - start % callback_every)
         count, started_at = min(size, num_updates - start), time.perf_counter()

@@ -15,7 +15,13 @@ from purejaxppo.config.limits import check_run_size
 from purejaxppo.config.pytree import CHECKS, Config, replace_unchecked, require_config
 from purejaxppo.loop.initialization import init
 from purejaxppo.loop.input_checks import check_training_inputs
-from purejaxppo.loop.training import advance_up_to, describe_backend, raise_if_diverged
+from purejaxppo.loop.training import (
+    advance_up_to,
+    describe_backend,
+    evaluate_if_due,
+    raise_if_diverged,
+)
+from purejaxppo.runtime.blocks import advance_in_blocks, get_block_length
 from purejaxppo.runtime.checkpoint import CHECKPOINT_NAME
 from purejaxppo.runtime.directory import DIVERGED_NAME, RunDirectory
 from purejaxppo.runtime.driver import (
@@ -108,10 +114,14 @@ def run(
                 f"{config.num_updates}{store.describe_unverified()}"
             )
         advance = _advance_batch if keys.shape else advance_up_to
+        evaluate = functools.partial(
+            _evaluate_batch if keys.shape else _evaluate_run, config=device_config
+        )
+        block_length = get_block_length(device_config, keys.size, callback_every)
         with progress.time_compilation():
             state, metrics = saved or ((_init_batch if keys.shape else init)(keys, config), None)
             state = Devices.from_config(device_config).shard_state(state)
-            capacity = get_chunk_capacity(state, config.num_updates)
+            capacity = block_length or get_chunk_capacity(state, config.num_updates)
             effects = advance.trace(state, device_config, np.int32(0), capacity).jaxpr.effects
 
         def advance_chunk(state: State, count: ArrayLike, capacity: int) -> Result:
@@ -120,7 +130,7 @@ def run(
             return chunk.replace(config=replace_unchecked(chunk.config, **fields))
 
         return train_in_chunks(
-            advance_chunk,
+            functools.partial(advance_in_blocks, advance_chunk, evaluate, config, block_length),
             state,
             metrics,
             config.num_updates,
@@ -130,6 +140,7 @@ def run(
             monitors=monitors,
             callbacks=callbacks,
             callback_every=callback_every,
+            block_length=block_length,
             # State on the host may be shared with the callbacks, and cannot be discarded.
             overlap=not env.runs_on_host
             and not any(type(effect).__name__.endswith("IOEffect") for effect in effects),
@@ -137,11 +148,17 @@ def run(
 
 
 _init_batch = jax.jit(jax.vmap(init, in_axes=(0, None)))
+_evaluate_run = jax.jit(evaluate_if_due)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _advance_batch(states: State, config: Config, count: ArrayLike, capacity: int) -> Result:
     return jax.vmap(lambda state: advance_up_to(state, config, count, capacity))(states)
+
+
+@jax.jit
+def _evaluate_batch(states: State, config: Config) -> State:
+    return jax.vmap(evaluate_if_due, (0, None))(states, config)
 
 
 def _check_rng_and_config(rng: jax.Array, config: Config) -> jax.Array:

@@ -19,8 +19,9 @@ from purejaxppo.loop.evaluation import evaluate
 from purejaxppo.loop.initialization import init
 from purejaxppo.loop.input_checks import check_training_inputs
 from purejaxppo.loop.reseeding import reseed
-from purejaxppo.loop.training import advance_up_to
+from purejaxppo.loop.training import advance_up_to, evaluate_if_due
 from purejaxppo.policy import Policy
+from purejaxppo.runtime.blocks import advance_in_blocks, get_block_length
 from purejaxppo.runtime.driver import MAX_CHUNK_UPDATES
 from purejaxppo.support.trees import PyTree, flatten_with_names, select_tree
 from purejaxppo.sweeps.layout import Layout, count_bytes, estimate_memory, get_device_memory
@@ -85,11 +86,13 @@ class RunBatch:
         self._saved = [checkpoint for index in indices if (checkpoint := saved[index])]
         self.updates_done = self._saved[0][1].episodes.shape[-1] if self._saved else 0
         self.layout = Layout.plan(self.run_count, _count_devices(config), max_width)
+        self.block_length = get_block_length(config, self.layout.per_device)
         self._keys = self.layout.shard(np.tile(keys, (len(indices), 1)))
         self._varied = self._shard_by_setting(varied)
         if not self._saved:  # raise before any batch compiles; JAX keeps the traces
             state = _map_runs.eval_shape(*self._bind(init, self._keys))
-            _map_runs.eval_shape(*self._bind(_advance, state, self._capacity), np.int32(0))
+            capacity = self.block_length or self._capacity
+            _map_runs.eval_shape(*self._bind(_advance, state, capacity), np.int32(0))
 
     def start(self) -> tuple[State, Metrics | None]:
         """Return the state to train from, and the metrics so far."""
@@ -107,8 +110,15 @@ class RunBatch:
 
         The result's config is that of the first setting.
         """
-        state, metrics = _map_runs(*self._bind(_advance, state, self._capacity), count)
-        return Result(state, metrics, self.config)
+
+        def advance_runs(state: State, count: ArrayLike, capacity: int) -> Result:
+            return Result(*_map_runs(*self._bind(_advance, state, capacity), count), self.config)
+
+        def evaluate_runs(state: State) -> State:
+            return self._shard_envs(_map_runs(*self._bind(evaluate_if_due, state)))
+
+        blocks = (advance_runs, evaluate_runs, self.config, self.block_length)
+        return advance_in_blocks(*blocks, state, count, self._capacity)
 
     def evaluate(self, policy: Policy, episode_count: int) -> Evaluation:
         """Run fresh episodes [runs, episodes], from the same initial states for every setting."""

@@ -180,6 +180,7 @@ class Trainer:
             checkpoint_seconds=self.options.checkpoint_seconds,
             callback_every=alignment,
             run_count=batch.run_count,
+            block_length=batch.block_length,
         )
         return batch.fetch_result(result)
 

@@ -27,15 +27,19 @@ def test_every_primitive_gives_the_result_of_xla():
 
 
 def test_the_check_at_first_use_passes():
-    assert verification.find_disagreement(find_target()._replace(capability="8.0")) is None
+    assert verification.find_disagreement(find_target()) is None
 
 
 def test_vmap_over_seeds_hyperparameters_and_env_params():
-    fused_cases.check_vmap(emulate=False, num_envs=33)
+    fused_cases.check_vmap("gpu", num_envs=33)
+
+
+def test_vmap_of_wide_networks():
+    fused_cases.check_vmap("gpu", num_envs=3, hidden_sizes=(80,))
 
 
 def test_a_run_resumes_on_the_other_backend(tmp_path):
-    fused_cases.check_resuming(False, tmp_path)
+    fused_cases.check_resuming("gpu", tmp_path)
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])

@@ -14,9 +14,19 @@ from purejaxppo.kernels.compiler.scalarize import (
 )
 from purejaxppo.support.trees import PyTree
 
+type EquationRule = Callable[[JaxprEqn, list[Any]], list[Any]]
+
+
+def bind_equation(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
 
 def _evaluate(
-    eqns: Sequence[JaxprEqn], values: dict[Var, Any], outputs: Sequence[Any]
+    eqns: Sequence[JaxprEqn],
+    values: dict[Var, Any],
+    outputs: Sequence[Any],
+    apply: EquationRule = bind_equation,
 ) -> list[Any]:
     """Compute `outputs` from `values`, inlining calls and skipping dead equations."""
 
@@ -26,17 +36,19 @@ def _evaluate(
     for eqn in find_live_equations(eqns, outputs):
         operands = list(map(read_var, eqn.invars))
         if eqn.primitive.name in CALL_PRIMITIVES:
-            results = _inline(get_called_jaxpr(eqn), operands)
+            results = inline_jaxpr(get_called_jaxpr(eqn), operands, apply)
         else:
-            results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-            results = results if eqn.primitive.multiple_results else [results]
+            results = apply(eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read_var, outputs))
 
 
-def _inline(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+def inline_jaxpr(
+    jaxpr: Jaxpr, operands: Sequence[Any], apply: EquationRule = bind_equation
+) -> list[Any]:
+    """Evaluate `jaxpr` and the calls in it, with `apply` for every other equation."""
     values = dict(zip(jaxpr.all_invars, [*jaxpr.consts, *operands], strict=True))
-    return _evaluate(jaxpr.eqns, values, jaxpr.outvars)
+    return _evaluate(jaxpr.eqns, values, jaxpr.outvars, apply)
 
 
 def trace_inlined(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Jaxpr, PyTree]:
@@ -44,7 +56,7 @@ def trace_inlined(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[
     nested, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     if nested.effects:
         raise UnsupportedError("it has a side effect, such as jax.debug.print")
-    return jax.make_jaxpr(lambda *leaves: _inline(nested, leaves))(*nested.in_avals), shapes
+    return jax.make_jaxpr(lambda *leaves: inline_jaxpr(nested, leaves))(*nested.in_avals), shapes
 
 
 def split_function[Early, Late, Result](
