@@ -56,6 +56,15 @@ def accelerator(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.fixture
+def plant_fault(monkeypatch):
+    """As `monkeypatch.setattr`, for code whose traces JAX caches."""
+    jax.clear_caches()
+    yield monkeypatch.setattr
+    monkeypatch.undo()
+    jax.clear_caches()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and isinstance(cause := find_target(), str):
         pytest.skip(cause)

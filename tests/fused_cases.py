@@ -11,7 +11,7 @@ import pytest
 from gymnax.environments import spaces
 from gymnax.wrappers import FlattenObservationWrapper
 from multi_agent_toys import Relay
-from simulated_gpu.targets import A100, H100, L4, T4, use_target
+from simulated_gpu.targets import A100, H100, L4, use_target
 from toys import Toy
 
 import purejaxppo as ppo
@@ -23,6 +23,7 @@ KEY = jax.random.key(0)
 # Relative errors. A product of 10-bit mantissas is off by about 5e-4. Gradient steps also move a
 # few samples across a clip boundary, and with relu a few activations across zero.
 ROLLOUT_TOLERANCE, LEARNING_TOLERANCE = 4e-3, 5e-2
+RATIO_ERROR = 2e-4  # of a probability ratio
 
 
 def get_masked_observation(state, params):
@@ -266,8 +267,24 @@ def find_errors(state, actual, expected):
     return errors
 
 
-def compare_backends(config, key=KEY):
-    state = create_state(key, config)
+def is_clipping_stable(state, config):
+    """Whether XLA's own result survives a shift of the clip boundary by the kernels' rounding.
+
+    A sample's gradient jumps to 0 at that boundary, so one that is on it has no right value.
+    """
+    if config.clip_eps is None:
+        return True
+    expected, *shifted = (
+        run_update(state, config.replace(clip_eps=config.clip_eps + shift), "xla")
+        for shift in (0, -RATIO_ERROR, RATIO_ERROR)
+    )
+    return not any(find_errors(state, result, expected) for result in shifted)
+
+
+def compare_backends(config):
+    """Compare on the first seed whose reference is stable, which the kernels cannot influence."""
+    states = (create_state(jax.random.key(seed), config) for seed in range(8))
+    state = next(state for state in states if is_clipping_stable(state, config))
     actual, expected = (run_update(state, config, backend) for backend in ("fused", "xla"))
     return find_errors(state, actual, expected), actual
 

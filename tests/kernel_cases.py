@@ -8,6 +8,7 @@ from jax import lax
 from purejaxppo.kernels.compiler import intrinsics
 from purejaxppo.kernels.compiler.launch import launch_kernel
 from purejaxppo.kernels.fused.records import load_row, store_row
+from purejaxppo.support.trees import flatten_with_names
 
 TABLE = np.arange(12.0, dtype=np.float32).reshape(4, 3)
 UNARY = """exp exp2 expm1 floor ceil sin cos tan atan sinh cosh tanh cbrt abs negative sign square
@@ -30,8 +31,27 @@ FUNCTIONS = {
         jnp.atan2(x[0], x[1]),
     ),
     "remainder": lambda x, i: (x % 0.7, lax.rem(1e12 * x[0], 6.28), i % 3, i // 3, abs(-i)),
+    "arithmetic": lambda x, i: [
+        f(a, b)
+        for a, b in (
+            (x[0], x[1]),
+            (i, 3 * i + 1),
+            (i.astype("uint32"), (7 - 2 * i).astype("uint32")),
+        )
+        for f in (lax.add, lax.sub, lax.mul, lax.div, lax.rem, lax.max, lax.min, lambda y, _: -y)
+    ],
+    "bits": lambda x, i: [
+        f(y, y * 5 + 3)
+        for y in (i, i.astype("uint32"))
+        for f in (lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor)
+    ],
+    "not a number": lambda x, i: [
+        jnp.isnan(f(*pair))
+        for f in (lax.max, lax.min)
+        for pair in ((jnp.log(x[0]), x[1]), (x[1], jnp.log(x[0])))
+    ],
     "comparisons": lambda x, i: [
-        f(x[0], 0.1) ^ f(i, 1) ^ f(i.astype("uint32"), 2)
+        (f(x[0], 0.1), f(i * 1.0, 1.0), f(i, 1), f(i.astype("uint32"), 2))
         for f in (
             jnp.less,
             jnp.greater_equal,
@@ -108,7 +128,11 @@ def create_inputs(count):
 
 
 def apply_all(x, i):
-    return {name: function(x, i) for name, function in FUNCTIONS.items()}
+    results = {name: function(x, i) for name, function in FUNCTIONS.items()}
+    with intrinsics.approximate_math():
+        y = x[0] ** 2 + 0.1
+        approximations = [jnp.tanh(x[0]), jnp.sqrt(y), x[1] / y, jnp.exp(x[0]), jnp.log(y)]
+    return results | {"approximations": approximations}
 
 
 def apply_all_in_kernel(x, i):
@@ -120,3 +144,13 @@ def apply_all_in_kernel(x, i):
         jax.tree.map(lambda buffer, row: store_row(buffer, index, row[None]), outputs, results)
 
     return launch_kernel(apply_to_row, (x, i), jax.eval_shape(jax.vmap(apply_all), x, i))
+
+
+def find_wrong_results(approximation_tolerance=1e-5):
+    """Return the names of the results in which the kernel differs from XLA."""
+    inputs = create_inputs(128)
+    actual = flatten_with_names(jax.jit(apply_all_in_kernel)(*inputs))
+    with jax.default_matmul_precision("highest"):
+        expected = flatten_with_names(jax.jit(jax.vmap(apply_all))(*inputs))
+    tolerances = {name: approximation_tolerance if "approx" in name else 1e-5 for name in expected}
+    return [x for x in expected if not np.allclose(actual[x], expected[x], tolerances[x], 1e-6)]

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from fused_cases import H100, use_target
+from simulated_gpu.targets import H100, use_target
 
 import purejaxppo as ppo
 from purejaxppo.envs import GYMNAX_NAMES
@@ -53,7 +53,7 @@ def test_a_gpu_preset_has_thousands_of_environments_and_fits_eight_devices(name)
 
 @pytest.mark.parametrize("name", [name for name in GPU_PRESETS if "actor" not in GPU_PRESETS[name]])
 def test_the_kernels_cover_a_gpu_preset_without_a_cnn(name):
-    with use_target(H100, emulate=True):
+    with use_target(H100, "trace"):
         backend = describe_backend(ppo.preset(name, scale="gpu"))
     assert backend.endswith("fused epochs") if name in MINATAR else backend == "fused"
 

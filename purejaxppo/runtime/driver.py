@@ -1,7 +1,7 @@
 """Trains in chunks of about a second, and does the host's work on one while the next trains.
 
-A worker thread dispatches that next chunk, since XLA launches each iteration of a loop on a GPU from
-the calling thread, so JAX's asynchronous dispatch would not return until the chunk is complete.
+A worker thread dispatches that next chunk. On a GPU, XLA launches each iteration of a loop from the
+calling thread, so JAX's asynchronous dispatch would not return until most of the chunk is complete.
 """
 
 import math

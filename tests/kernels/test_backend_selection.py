@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from fused_cases import A100, CASES, H100, KEY, L4, create_config, use_target
+from fused_cases import CASES, KEY, create_config, describe_xla_environment
+from simulated_gpu.targets import A100, H100, L4, T4, use_target
 from toys import Toy
 
 import purejaxppo as ppo
-from purejaxppo.kernels import selection, verification
+from purejaxppo.kernels import selection, support, verification
 from purejaxppo.loop.training import describe_backend
 
 CONFIG = create_config("CartPole-v1", 4, 8, 1, total_timesteps=64)
@@ -35,14 +36,14 @@ def penalize_features(outputs, batch, config):
         ({}, "fused"),
         ({"backend": "xla"}, "xla (backend='xla')"),
         ({"memory": "gru"}, "xla (the kernels need memory=None)"),
-        ({"critic": "shared"}, "xla rollout (the trunk is shared), fused epochs"),
+        ({"critic": "shared"}, describe_xla_environment("the trunk is shared")),
         (
             {"hidden_sizes": (64, 129)},
             "xla (hidden_sizes=(64, 129) is not 1 to 3 layers of up to 128 units)",
         ),
         (
             {"env": "Breakout-MinAtar"},
-            "xla rollout (400 network inputs exceed the kernels' limit of 64), fused epochs",
+            describe_xla_environment("400 network inputs exceed the kernels' limit of 64"),
         ),
         (
             {"env": Toy(show=lambda *_: jnp.zeros(1025))},
@@ -72,7 +73,7 @@ def penalize_features(outputs, batch, config):
 )
 def test_auto_gives_the_cause_of_xla_and_fused_raises_it(changes, expected):
     config = CONFIG.replace(**changes)
-    with use_target(H100, emulate=True):
+    with use_target(H100, "trace"):
         description = describe_backend(config)
         assert description == expected or (description.startswith(expected) and "loss" in changes)
         if "xla" in expected and "fused epochs" not in expected and "backend" not in changes:
@@ -98,18 +99,18 @@ def print_loss(outputs, batch, config):
             "primitive conv",
         ),
         (lambda state, *_: jnp.fft.rfft(state.cue).real.sum(), ppo.ppo_loss, "primitive fft"),
-        (lambda state, *_: state.cue.view(jnp.uint8).sum(), ppo.ppo_loss, "xla rollout"),
+        (lambda state, *_: state.cue.view(jnp.uint8).sum(), ppo.ppo_loss, "xla environment"),
     ],
 )
 def test_code_that_no_kernel_can_hold_runs_on_xla(pay, loss, cause):
     config = CONFIG.replace(env=Toy(pay=pay), loss=loss)
-    with use_target(H100, emulate=True):
+    with use_target(H100, "trace"):
         assert cause in describe_backend(config)
         assert "fused_kernel" in str(ppo.train.trace(KEY, config).jaxpr)  # for the other part
 
 
 def test_bytes_and_flags_keep_their_types_in_the_rollout():
-    with use_target(H100, emulate=True):
+    with use_target(H100, "trace"):
         program = str(
             ppo.train.trace(KEY, CASES["shared trunk on 1,024 bytes and flags"].config).jaxpr
         )
@@ -118,20 +119,56 @@ def test_bytes_and_flags_keep_their_types_in_the_rollout():
 
 
 def test_a_request_for_more_precision_is_honored():
-    with use_target(H100, emulate=True), jax.default_matmul_precision("highest"):
+    with use_target(H100, "trace"), jax.default_matmul_precision("highest"):
         assert describe_backend(CONFIG) == "xla (jax_default_matmul_precision is 'highest')"
 
 
 def test_the_shared_memory_of_the_device_is_respected():
-    config = CONFIG.replace(backend="fused", hidden_sizes=(64, 64, 64))
-    with use_target(L4, emulate=True):
-        assert re.fullmatch(
-            r"xla rollout \(.* bytes of shared memory .*\), fused epochs", describe_backend(config)
-        )
+    config = CONFIG.replace(env=Toy(show=lambda *_: jnp.zeros(64)), hidden_sizes=(64, 64, 64))
+    with use_target(H100, "trace"):
+        assert not selection.select_parts(ppo.init, config).has_wide_epochs
+    with use_target(L4, "trace"):
+        assert selection.select_parts(ppo.init, config).has_wide_epochs
+    with use_target(T4, "trace"):
+        pattern = r"fused rollout, xla epochs \(.* bytes of shared memory .* capability 8\)"
+        assert re.fullmatch(pattern, describe_backend(config))
+
+
+def test_a_t4_fuses_the_default_config_and_the_classic_control_presets():
+    names = [
+        "CartPole-v1",
+        "Acrobot-v1",
+        "MountainCar-v0",
+        "MountainCarContinuous-v0",
+        "Pendulum-v1",
+    ]
+    configs = [ppo.preset(name, scale=scale) for name in names for scale in ("cpu", "gpu")]
+    with use_target(T4, "trace"):
+        assert set(map(describe_backend, [ppo.Config("CartPole-v1"), *configs])) == {"fused"}
+        assert "fused" not in describe_backend(CONFIG.replace(hidden_sizes=(128,)))
+
+
+def test_the_backend_is_selected_once(monkeypatch):
+    calls, check = [], support.check_networks
+    monkeypatch.setattr(support, "check_networks", lambda *x: calls.append(None) or check(*x))
+    config = CONFIG.replace(hidden_sizes=(9,))
+    with use_target(H100, "trace"):
+        describe_backend(config)
+        ppo.train.trace(KEY, config.replace(gamma=0.5))
+        jax.eval_shape(jax.vmap(lambda x: ppo.train(KEY, config.replace(gamma=x))), jnp.ones(2))
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize(
-    ("capability", "is_target"), [("7.5", False), ("gfx942", False), ("8.0", True), ("12.0", True)]
+    ("capability", "is_target"),
+    [
+        ("7.0", False),
+        ("7.5", True),
+        ("13.0", False),
+        ("gfx942", False),
+        ("8.0", True),
+        ("12.0", True),
+    ],
 )
 def test_which_devices_are_targets(monkeypatch, capability, is_target):
     fields = dict(
@@ -145,11 +182,9 @@ def test_which_devices_are_targets(monkeypatch, capability, is_target):
 
 
 def test_an_untested_architecture_is_checked_first(monkeypatch):
-    monkeypatch.setattr(
-        verification, "find_disagreement", lambda target: f"wrong on {target.capability}"
-    )
-    monkeypatch.setattr(selection, "find_target", lambda: A100)
-    assert describe_backend(CONFIG) == "xla (wrong on 8.0)"
+    monkeypatch.setattr(verification, "verify_once", lambda target: f"wrong on {target.capability}")
+    monkeypatch.setattr(selection, "find_target", lambda: A100._replace(capability="8.6"))
+    assert describe_backend(CONFIG) == "xla (wrong on 8.6)"
 
 
 def test_on_a_cpu_run_names_the_device_and_fused_raises(capsys, tmp_path):
@@ -163,12 +198,14 @@ def test_on_a_cpu_run_names_the_device_and_fused_raises(capsys, tmp_path):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_kernel_lowers_for_cuda_and_none_for_a_cpu(name):
-    with use_target(CASES[name].target, emulate=True):
+    with use_target(CASES[name].target, "trace"):
         traced = ppo.train.trace(KEY, CASES[name].config)
     on_cuda, on_cpu = (traced.lower(lowering_platforms=(x,)).as_text() for x in ("cuda", "cpu"))
     kernels = set(re.findall(r'@mosaic_gpu\w*\(.*?kernel_hash = (".*?"), ', on_cuda))
-    counts = {"spread with kl_stop": 6, "wide inputs on an XLA rollout": 4, "two devices": 6}
-    counts |= {"128 units": 3, "shared trunk on 1,024 bytes and flags": 3}
-    counts["agents that finish early"] = 3  # without the kernels of the rollout and its values
+    # Two scans, a rollout with its values or one policy step, and one to three for the epochs.
+    counts = {"agents that finish early": 4, "wide inputs on an XLA rollout": 5}
+    counts |= dict.fromkeys(["spread with kl_stop", "two devices", "128 units", "Breakout"], 6)
+    counts |= {"shared trunk on 1,024 bytes and flags": 6, "masks in a fused policy": 6}
+    counts["own inputs and optimizer on two devices"] = 6
     assert len(kernels) == counts.get(name, 5)
     assert "xf16" not in on_cpu

@@ -11,19 +11,12 @@ from scipy import stats
 import purejaxppo as ppo
 from purejaxppo.kernels import verification
 from purejaxppo.kernels.selection import find_target
-from purejaxppo.support.trees import flatten_with_names
 
 pytestmark = [pytest.mark.gpu, pytest.mark.optimized]
 
 
 def test_every_primitive_gives_the_result_of_xla():
-    inputs = kernel_cases.create_inputs(128)
-    actual = flatten_with_names(jax.jit(kernel_cases.apply_all_in_kernel)(*inputs))
-    with jax.default_matmul_precision("highest"):
-        expected = flatten_with_names(jax.jit(jax.vmap(kernel_cases.apply_all))(*inputs))
-    assert [
-        name for name in expected if not np.allclose(actual[name], expected[name], 1e-5, 1e-6)
-    ] == []
+    assert kernel_cases.find_wrong_results(approximation_tolerance=2**-10) == []
 
 
 def test_the_check_at_first_use_passes():

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import primitives
-from kernel_cases import FUNCTIONS, apply_all_in_kernel, create_inputs
+from kernel_cases import FUNCTIONS, apply_all, apply_all_in_kernel, create_inputs
 
+from purejaxppo.kernels.compiler import arithmetic
 from purejaxppo.kernels.compiler.arithmetic import check_supported
 from purejaxppo.kernels.compiler.launch import check_compilable
 from purejaxppo.kernels.compiler.scalarize import UnsupportedError, evaluate_jaxpr
@@ -38,6 +39,22 @@ def test_elementwise_evaluation_gives_the_results_of_jax(name):
     for result, expected in zip(results, expected_arrays, strict=True):
         actual = np.stack([np.full(ROW_COUNT, element) for element in result.flat], 1)
         np.testing.assert_allclose(actual.reshape(-1, *result.shape), expected, 1e-5, 1e-6)
+
+
+def test_the_cases_use_every_operation_on_every_kind_of_type():
+    used = set()
+
+    class RecordingEmitter:
+        def emit_scalar(self, name, eqn, approximate, *operands):
+            used.add((name, "approximate" if approximate else eqn.invars[0].aval.dtype.kind))
+
+    traced = jax.make_jaxpr(apply_all)(*(x[0] for x in create_inputs(1)))
+    evaluate_jaxpr(RecordingEmitter(), traced, [np.zeros(x.shape, object) for x in traced.in_avals])
+    floats = [*arithmetic._FLOAT_OPERATIONS, *arithmetic._CONTRACTIBLE, *arithmetic._COMPARISONS]
+    integers = [*arithmetic._INTEGER_OPERATIONS, *arithmetic._COMPARISONS]
+    names = {"f": floats, "i": integers, "u": integers, "approximate": arithmetic._APPROXIMATIONS}
+    missing = {(name, kind) for kind in names for name in names[kind]} - used
+    assert missing == {("abs", "u")}  # which JAX does not have
 
 
 def test_every_primitive_lowers_for_cuda():

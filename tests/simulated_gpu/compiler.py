@@ -1,12 +1,13 @@
 """Compiles for a GPU that is not attached, with XLA's CUDA plugin and `ptxas`."""
 
-import contextlib
 import ctypes
+import functools
 import importlib.util
+import multiprocessing
 import os
 import re
-import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -48,13 +49,13 @@ class CompiledKernel(NamedTuple):
     shared_bytes: int
 
 
-_kernels_by_module = {}  # Mosaic compiles each module once in a process, and so prints it once
+def compile_for_gpu(capability, function, *arguments, device_count=1):
+    """With several devices, the first axis of every argument is sharded over them.
 
-
-def lower_for_gpu(target, function, *arguments, device_count=1):
-    """With several devices, the first axis of every argument is sharded over them."""
-    major, minor = map(int, target.capability.split("."))
-    extension = "feature_extension: ACCELERATED_FEATURES" if target.has_wgmma else ""
+    Mosaic assembles all kernels of a process for the first capability that it is given.
+    """
+    major, minor = map(int, capability.split("."))
+    extension = "feature_extension: ACCELERATED_FEATURES" if capability == "9.0" else ""
     topology = topologies.get_topology_desc(
         platform="cuda",
         target_config=TARGET_CONFIG.format(major=major, minor=minor, extension=extension),
@@ -65,39 +66,52 @@ def lower_for_gpu(target, function, *arguments, device_count=1):
         mesh = jax.sharding.Mesh(np.array(topology.devices), ("runs",))
         sharding = jax.NamedSharding(mesh, jax.P("runs"))
     shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        jax.eval_shape(lambda: arguments),
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )
+    return jax.jit(function).lower(*shapes).compile(OPTIONS_WITHOUT_DEVICE)
+
+
+def compile_kernel(capability, launch, *shapes):
+    """Return the PTX of the one kernel that `launch` runs on arrays of these `shapes`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mosaic_utils, "_infer_arch", lambda: (major, minor))
-        return jax.jit(function).lower(*shapes)
-
-
-def compile_to_hlo(target, function, *arguments, device_count=1):
-    """Return the optimised HLO, as text."""
-    lowered = lower_for_gpu(target, function, *arguments, device_count=device_count)
-    return lowered.compile(OPTIONS_WITHOUT_DEVICE).as_text()
-
-
-def compile_kernel(target, launch, *arguments):
-    """Return the PTX of the one kernel that `launch(*arguments)` runs."""
-    lowered = lower_for_gpu(target, launch, *arguments)
-    module = re.search(r'kernel_hash = (".*?"), ', lowered.as_text())[1]
+        patch.setattr(mosaic_utils, "_infer_arch", lambda: tuple(map(int, capability.split("."))))
+        allowed = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+        exported = jax.export.export(jax.jit(launch), platforms=["cuda"], disabled_checks=allowed)(
+            *shapes
+        )
+    module = re.search(r'kernel_hash = (".*?"), ', exported.mlir_module())[1]
     if module not in _kernels_by_module:
-        with capture_stdout() as file, pytest.MonkeyPatch.context() as patch:
-            patch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
-            patch.setenv("MOSAIC_GPU_DUMP_HOST_LLVM", "1")
-            lowered.compile(OPTIONS_WITHOUT_DEVICE)
-            ctypes.CDLL(None).fflush(None)
-            file.seek(0)
-            _kernels_by_module[module] = parse_dump(file.read(), target)
+        job = get_worker(capability).submit(dump_kernel, capability, exported.serialize())
+        _kernels_by_module[module] = parse_dump(job.result(), capability)
     return _kernels_by_module[module]
 
 
-def parse_dump(text, target):
+_kernels_by_module = {}  # Mosaic compiles each module once in a process, and so prints it once
+
+
+@functools.cache
+def get_worker(capability):
+    """Return a process that compiles for this capability alone."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def dump_kernel(capability, serialized):
+    """In a worker, return what Mosaic prints to file descriptor 1 while it compiles."""
+    jax.config.update("jax_platforms", "cpu")
+    os.environ |= {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_HOST_LLVM": "1"}
+    exported = jax.export.deserialize(serialized)
+    with tempfile.TemporaryFile("w+") as file:
+        os.dup2(file.fileno(), 1)
+        compile_for_gpu(capability, exported.call, *exported.in_avals)
+        ctypes.CDLL(None).fflush(None)
+        file.seek(0)
+        return file.read()
+
+
+def parse_dump(text, capability):
     """Read the PTX, and from the host's LLVM IR the launch's sizes and order of parameters."""
     ptx = text[text.index(".version") :].split("; ModuleID")[0]
-    assert f".target sm_{target.capability.replace('.', '')}" in ptx
+    assert f".target sm_{capability.replace('.', '')}" in ptx
     host = text[text.index("define i32 @") :].split("\n}")[0]
     offsets = dict(re.findall(r"(%\d+) = getelementptr ptr, ptr %2, i32 (\d+)", host)) | {"%2": 0}
     loads = re.findall(r"(%\d+) = load ptr, ptr (%\d+)", host)
@@ -105,17 +119,3 @@ def parse_dump(text, target):
     order = [indices[name] for name in re.findall(r"store ptr (%\d+)", host) if name in indices]
     sizes = re.findall(r"i32 (\d+)", re.search(r"launch_kernel\((.*)\)", host)[1])
     return CompiledKernel(parse_ptx(ptx), order, *(int(sizes[index]) for index in (0, 6, 9)))
-
-
-@contextlib.contextmanager
-def capture_stdout():
-    """Redirect file descriptor 1, to which the compiler prints."""
-    sys.stdout.flush()
-    with tempfile.TemporaryFile("w+") as file:
-        saved = os.dup(1)
-        os.dup2(file.fileno(), 1)
-        try:
-            yield file
-        finally:
-            os.dup2(saved, 1)
-            os.close(saved)

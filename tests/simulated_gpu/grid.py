@@ -43,7 +43,7 @@ class Grid(ScalarInstructions, MemoryInstructions, WarpInstructions):
         self.fence_time = np.zeros(self.size, int)
 
     def run(self):
-        """Run the threads with the lowest program counter, until a branch or an incomplete collective."""
+        """Run the threads with the lowest program counter, up to a branch or a collective."""
         end = len(self.instructions)
         counters, is_blocked = np.zeros(self.size, int), np.zeros(self.size, bool)
         while (counters < end).any():

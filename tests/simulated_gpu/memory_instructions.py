@@ -26,7 +26,7 @@ class MemoryInstructions:
         return self.read_register(base.strip(), np.int64) + int(offset or 0)
 
     def check_shared(self, threads, address, byte_count, is_changed=None):
-        """Check and record an access by `threads`; `is_changed` is given for a write. Return byte indices."""
+        """Check and record an access, and return its byte indices. A write gives `is_changed`."""
         address = address - SHARED_BASE
         if (address < 0).any() or (address + byte_count > self.shared_bytes).any():
             raise KernelError("shared memory access out of bounds")
@@ -101,7 +101,7 @@ class MemoryInstructions:
         data = np.zeros((self.size, len(targets) * np.dtype(dtype).itemsize), np.uint8)
         for memory, start, threads in self.locate(parts, operand, data.shape[1]):
             data[threads] = memory[start[:, None] + np.arange(data.shape[1])]
-        for name, value in zip(targets, data.view(dtype).T):
+        for name, value in zip(targets, data.view(dtype).T, strict=True):
             self.write_register(name, value)
 
     def run_st(self, parts, operand, source):

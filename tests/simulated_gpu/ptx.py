@@ -25,7 +25,7 @@ class KernelError(Exception):
 
 
 def parse_ptx(ptx):
-    """Return the instructions as (guard, opcode parts, operands), the labels and the constant arrays."""
+    """Return the instructions as (guard, opcode parts, operands), the labels and the constants."""
     ptx = re.sub(r"//.*|^\s*\.loc\s.*", "", ptx, flags=re.M)
     constants = {
         name: np.array(values.split(","), np.uint8)

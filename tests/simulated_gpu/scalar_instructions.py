@@ -151,7 +151,7 @@ class ScalarInstructions:
                 np.stack([self.read_register(x, piece) for x in source], 1).view(dtype)[:, 0],
             )
         pieces = self.read_register(source, dtype).view(piece).reshape(-1, count).T
-        for name, value in zip(target if count > 1 else [target], pieces):
+        for name, value in zip(target if count > 1 else [target], pieces, strict=True):
             self.write_register(name, value)
 
     run_cvta = run_mov

@@ -1,7 +1,6 @@
 """Makes the package use its kernels for a given GPU: simulated, emulated, or on the real one."""
 
 import contextlib
-import dataclasses
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +22,7 @@ H100, A100 = Target("9.0", 8, 231_424), Target("8.0", 8, 165_888)
 L4, T4 = Target("8.9", 8, 100_352), Target("7.5", 8, 64_512)
 INSTRUCTION_SETS = {"sm_75": T4, "sm_80": A100, "sm_90": H100}
 
-_compiler = ThreadPoolExecutor(1)  # outside the caller's trace, and one capture of stdout at a time
+_compiler = ThreadPoolExecutor(1)  # outside the caller's trace, and one capability at a time
 _faults = set()
 _last_use = None
 
@@ -33,10 +32,10 @@ def simulate_kernel(target, *operands, kernel, vmap_axes):
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
     batch_shape = [size for size, _ in vmap_axes]
     outputs = [jax.ShapeDtypeStruct((*batch_shape, *x.shape), x.dtype) for x in kernel.outputs]
-    # Its own name keeps it apart from the kernels of whole programs in Mosaic's cache.
-    renamed = dataclasses.replace(kernel, name=f"simulated_{kernel.name}")
-    bind = functools.partial(launch.kernel_p.bind, kernel=renamed, vmap_axes=vmap_axes)
-    program, order, *sizes = _compiler.submit(compile_kernel, target, bind, *shapes).result()
+    bind = functools.partial(launch.kernel_p.bind, kernel=kernel, vmap_axes=vmap_axes)
+    program, order, *sizes = _compiler.submit(
+        compile_kernel, target.capability, bind, *shapes
+    ).result()
     assert sizes[2] <= target.shared_memory_bytes
 
     def run_grid(*arrays):

@@ -53,14 +53,19 @@ class WarpInstructions:
         return np.block([a[0::2], a[1::2]])
 
     def accumulate(self, product, targets, addends):
-        """Register 4 j + 2 h + c of lane 4 g + t is row g + 8 h, column 8 j + 2 t + c of [warps, 16, N]."""
+        """Register 4j + 2h + c of lane 4g + t is [g + 8h, 8j + 2t + c] of a warp's [16, N]."""
         values = (
             product.reshape(self.size // 32, 2, 8, -1, 4, 2)
             .transpose(3, 1, 5, 0, 2, 4)
             .reshape(len(targets), -1)
         )
         for name, value in zip(
-            targets, [v + (self.read_register(a, F32) if a else 0) for v, a in zip(values, addends)]
+            targets,
+            [
+                v + (self.read_register(a, F32) if a else 0)
+                for v, a in zip(values, addends, strict=True)
+            ],
+            strict=False,
         ):
             self.write_register(name, value.astype(F32))
 
@@ -70,7 +75,7 @@ class WarpInstructions:
         self.accumulate(self.get_left_operand(left, is_half) @ columns.mT, targets, addends)
 
     def read_described_matrix(self, name, row_count, is_transposed):
-        """[warps, rows, 16] from an unswizzled descriptor; transposed means that rows are contiguous."""
+        """[warps, rows, 16] from an unswizzled descriptor; transposed rows are contiguous."""
         descriptor = self.read_register(name, np.int64)[::32, None, None]
         start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
         row, depth = np.arange(row_count)[:, None], np.arange(16)

@@ -238,7 +238,8 @@ def register_lowering(launch: Callable[..., Sequence[jax.Array]], platform: str)
 
     def lower(*operands: jax.Array, kernel: Kernel, vmap_axes: Sequence[VmapAxis]) -> Any:
         ranks = [x.ndim for x in kernel.outputs]
-        return partition_runs(functools.partial(launch, kernel=kernel), operands, vmap_axes, ranks)
+        whole, bind = (functools.partial(x, kernel=kernel) for x in (launch, kernel_p.bind))
+        return partition_runs(whole, bind, operands, vmap_axes, ranks)
 
     mlir.register_lowering(kernel_p, mlir.lower_fun(lower, multiple_results=True), platform)
 

@@ -14,12 +14,14 @@ type VmapAxis = tuple[int, tuple[bool, ...]]
 
 def partition_runs(
     launch: Callable[..., Sequence[jax.Array]],
+    bind: Callable[..., Sequence[jax.Array]],
     operands: Sequence[jax.Array],
     vmap_axes: Sequence[VmapAxis],
     result_ranks: Sequence[int],
 ) -> list[jax.Array]:
-    """Return `launch(*operands, vmap_axes=...)`, with the sizes of each device's own shard.
+    """Return `launch(*operands, vmap_axes=...)`, or on each device `bind` with its own sizes.
 
+    XLA calls back for `bind` while it compiles, outside the MLIR context that `launch` needs.
     `result_ranks` do not count the `vmap` axes.
     """
     if not vmap_axes:
@@ -39,7 +41,7 @@ def partition_runs(
 
         return (
             mesh,
-            lambda *shards: list(launch(*shards, vmap_axes=tuple(local_axes))),
+            lambda *shards: list(bind(*shards, vmap_axes=tuple(local_axes))),
             [shard_axes(all_axes)] * len(results),
             tuple(map(shard_axes, own_axes)),
         )
