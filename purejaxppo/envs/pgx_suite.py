@@ -1,9 +1,12 @@
 """Pgx's board and card games, for two players or one."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import pgx
 
+from purejaxppo.envs import adapting
 from purejaxppo.envs.adapting import DEFAULT_LIMIT, Limit, Timed, raw_key
 from purejaxppo.envs.base import PLAYER_KEY, Env, Step
 from purejaxppo.envs.spaces import Discrete, Space
@@ -13,6 +16,16 @@ from purejaxppo.support.trees import PyTree, Struct
 MANY_PLAYERS = {"sparrow_mahjong": 3, "bridge_bidding": 4}
 HIDDEN_CARDS = {"kuhn_poker", "leduc_holdem"}
 OTHER_OBS_KEY = "other_obs"
+# These games terminate without a result at a constant of their module. Go's move limit is not
+# listed: the board is then scored, so it is a termination.
+LIMIT_CONSTANT = "MAX_TERMINATION_STEPS"
+LIMIT_MODULES = {
+    "chess": "pgx._src.games.chess",
+    "shogi": "pgx._src.games.shogi",
+    "gardner_chess": "pgx.gardner_chess",
+    "animal_shogi": "pgx.animal_shogi",
+}
+FREEWAY_LENGTH = 2501  # its timer starts at 2500, and terminates below 0
 
 
 class Game(Struct):
@@ -50,17 +63,25 @@ class PgxEnv(Env):
         self.has_hidden_cards = env.id in HIDDEN_CARDS
         if self.is_turn_based:
             self.privileged_inputs = (PLAYER_KEY, OTHER_OBS_KEY)
+        self._limit_module = None
+        if env.id in LIMIT_MODULES:
+            self._limit_module = importlib.import_module(LIMIT_MODULES[env.id])
+            with adapting.PATCH_LOCK:
+                self.default_params = Limit(getattr(self._limit_module, LIMIT_CONSTANT))
+        elif env.id == "minatar-freeway":
+            self.default_params = Limit(FREEWAY_LENGTH)
         self._action_space = Discrete(
             len(jax.eval_shape(env.init, jax.random.PRNGKey(0)).legal_action_mask)
         )
 
     def reset(self, key: jax.Array, params: Limit) -> tuple[PyTree, Timed]:
-        state = self.env.init(raw_key(key))
+        with adapting.PATCH_LOCK:
+            state = self.env.init(raw_key(key))
         game = Game(state, state.current_player)
         return self._get_obs(game), Timed(game, jnp.int32(0))
 
     def step(self, key: jax.Array, state: Timed, action: jax.Array, params: Limit) -> Step:
-        after = self.env.step(state.inner.state, action, raw_key(key))
+        after = self._step_without_limit(state.inner.state, action, raw_key(key))
         game, time = state.inner.replace(state=after), state.time + 1
         truncated = after.truncated | (time >= params.max_steps_in_episode)
         reward = after.rewards[game.first_player]
@@ -68,6 +89,20 @@ class PgxEnv(Env):
 
     def action_space(self, params: Limit) -> Space:
         return self._action_space
+
+    def _step_without_limit(self, state: pgx.State, action: jax.Array, key: jax.Array) -> pgx.State:
+        """Pgx reports its own time limits as termination."""
+        if self.env.id == "minatar-freeway":
+            state = state.replace(_terminate_timer=jnp.int32(FREEWAY_LENGTH))
+        if self._limit_module is None:
+            return self.env.step(state, action, key)
+        with adapting.PATCH_LOCK:
+            with adapting.patch_attribute(
+                self._limit_module, LIMIT_CONSTANT, adapting.NO_TIME_LIMIT
+            ):
+                state = self.env.step(state, action, key)
+            # The observation has the move count as a fraction of the real constant.
+            return state.replace(observation=self.env.observe(state))
 
     def _get_obs(self, game: Game) -> PyTree:
         state = game.state

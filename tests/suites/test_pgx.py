@@ -76,3 +76,32 @@ def test_the_command_line_plays_against_random_and_saved_opponents(tmp_path, cap
 
     assert run_command(f"train pgx/tic_tac_toe --total-timesteps 200000 --out {tmp_path}") > 0.4
     assert run_command(f"evaluate {tmp_path} --opponent {tmp_path}") == 0
+
+
+def skip_to_move(name, state, count):
+    """Set the suite's own counter as if `count` moves had been made."""
+    if name == "minatar-freeway":
+        return state.replace(_terminate_timer=state._terminate_timer - count)
+    state = state.replace(_step_count=np.int32(count))
+    if hasattr(state, "_x"):
+        return state.replace(_x=state._x._replace(step_count=np.int32(count)))
+    return state
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [("minatar-freeway", 2501), ("gardner_chess", 256), ("chess", 512)],
+)
+def test_the_suites_own_time_limit_is_a_truncation(name, limit):
+    task, env = Task(f"pgx/{name}"), pgx.make(name)
+    episode = jax.jit(task.start)(KEY)
+    game = episode.state.inner
+    state = skip_to_move(name, game.state, limit - 1)
+    timed = episode.state.replace(inner=game.replace(state=state), time=np.int32(limit - 1))
+    action = np.int32(np.argmax(state.legal_action_mask))
+    step = jax.jit(task.step)(KEY, episode.replace(state=timed), action)
+    expected = jax.jit(env.step)(state, action, raw_key(KEY))
+    assert task.params.max_steps_in_episode == limit and expected.terminated
+    assert step.truncated and not step.terminated
+    np.testing.assert_array_equal(step.obs["obs"], expected.observation)
+    assert name == "minatar-freeway" or not step.obs["action_mask"].all()
