@@ -1,5 +1,7 @@
 """Small environments with several agents or two players."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -85,3 +87,73 @@ class Nim(Env):
 
     def observation_space(self, params):
         return {"count": Discrete(8)}
+
+
+@struct.dataclass
+class DuelState(environment.EnvState):
+    last_action: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Duel(environment.Environment):
+    """Each player moves once, and action 1 scores a point. The player with more points wins."""
+
+    is_turn_based = True
+    default_params = environment.EnvParams(max_steps_in_episode=10)
+
+    def observe_state(self, state):
+        return {"obs": jnp.ones(1), "player": state.time % 2, "action_mask": jnp.ones(2, bool)}
+
+    def compute_reward(self, state, action):
+        return jnp.where(state.time == 1, state.last_action - action, 0)
+
+    def reset_env(self, key, params):
+        state = DuelState(time=jnp.int32(0), last_action=jnp.int32(0))
+        return self.observe_state(state), state
+
+    def step_env(self, key, state, action, params):
+        after = DuelState(time=state.time + 1, last_action=action)
+        reward = self.compute_reward(state, action)
+        return self.observe_state(after), after, reward, after.time == 2, {}
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+
+@struct.dataclass
+class StaggeredParams(environment.EnvParams):
+    max_steps_in_episode: int = 10
+    finished_value: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Staggered(environment.Environment):
+    """Agent i terminates at step `lengths[i]`, and earns `rewards[i]` at each step until then.
+
+    From its last step on it observes `finished_value`, which is afterwards also its `cost`.
+    """
+
+    lengths: tuple = (1, 2, 6)
+    rewards: tuple = (35.0, -17.5, 0.0)
+    obs_size: int = 2
+    default_params = StaggeredParams()
+
+    def reset_env(self, key, params):
+        obs = jax.random.uniform(key, (len(self.lengths), self.obs_size))
+        return obs, environment.EnvState(time=0)
+
+    def step_env(self, key, state, action, params):
+        time, lengths = state.time + 1, jnp.array(self.lengths)
+        obs = self.reset_env(key, params)[0]
+        info = {
+            "success": time == lengths,
+            "cost": jnp.where(time > lengths, params.finished_value, 1.0),
+            "agent_time": jnp.full(len(lengths), time),
+            "team_cost": 1.0,
+            "team_time": time,
+        }
+        obs = jnp.where((time >= lengths)[:, None], params.finished_value, obs)
+        return obs, state.replace(time=time), jnp.array(self.rewards), time == lengths, info
+
+    def action_space(self, params):
+        return spaces.Discrete(2)

@@ -12,6 +12,7 @@ from purejaxppo.algorithm.metrics import reduce_extras
 from purejaxppo.algorithm.optimizer import FlatOptimizer, OptimizerState, clip_gradients
 from purejaxppo.algorithm.sharding import Devices
 from purejaxppo.config.pytree import Config
+from purejaxppo.envs.world_state import gather_world_state
 from purejaxppo.maths.losses import Batch, Outputs, compute_diagnostics, weight_gradients
 from purejaxppo.maths.normalize import standardize_minibatch
 from purejaxppo.networks.actor_critic import ActorCritic, Memory
@@ -72,6 +73,8 @@ class Sequences(Struct):
             if policy.architecture.critic_head is not None:
                 head = policy.compute_critic_outputs(features["critic"])
                 outputs = outputs.replace(critic_head=head)
+        obs, next_obs = map(gather_world_state, (batch.obs, batch.next_obs))
+        batch = batch.replace(obs=obs, next_obs=next_obs)
         return outputs.replace(features=features, intermediates=sown, policy=policy), batch
 
 

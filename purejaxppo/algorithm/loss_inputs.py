@@ -18,7 +18,7 @@ def create_example_minibatch(state: State, config: Config) -> tuple[Outputs, Bat
     """Return a placeholder minibatch and its outputs, without tracing the environment."""
     task = Task.from_config(config)
     size = config.rollout_size * task.env.rows_per_env // config.num_minibatches
-    rows = task.merge_agents(state.workers.episode.obs)
+    rows = task.add_world_state(task.merge_agents(state.workers.episode.obs))
     obs = create_zeros(jax.tree.map(lambda x: x[0], rows), size)
 
     def create_distribution(policy: Policy) -> Distribution:

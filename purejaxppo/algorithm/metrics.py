@@ -4,7 +4,8 @@ Sums and counts are stored, and divided when read: a mean over no episodes is Na
 inside the program would trip `jax_debug_nans`.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import cast
 
@@ -21,6 +22,12 @@ METRIC_NAMES = (
     *("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction"),
     *("explained_variance", "grad_norm", "learning_rate", "kl_coef"),
 )
+AGENT_RETURN_PREFIX = "agent_return/"
+
+
+def format_agent_return_name(agent: int) -> str:
+    """The key of one agent's return in `info_sums` and `extras`."""
+    return f"{AGENT_RETURN_PREFIX}{agent}"
 
 
 def _divide(total: jax.Array, count: jax.Array) -> np.ndarray:
@@ -30,6 +37,26 @@ def _divide(total: jax.Array, count: jax.Array) -> np.ndarray:
     return xp.where(count > 0, total / xp.where(count > 0, count, 1), xp.nan)
 
 
+def _list_agent_return_names(info_sums: Mapping[str, jax.Array]) -> list[str]:
+    names = map(format_agent_return_name, itertools.count())
+    return list(itertools.takewhile(info_sums.__contains__, names))
+
+
+def _divide_info(info_sums: Mapping[str, jax.Array], count: jax.Array) -> dict[str, np.ndarray]:
+    """The agents' returns come last and in numerical order, which JAX's sorted keys are not."""
+    agent_names = dict.fromkeys(_list_agent_return_names(info_sums))
+    names = [*(name for name in info_sums if name not in agent_names), *agent_names]
+    return {name: _divide(info_sums[name], count) for name in names}
+
+
+def _divide_agent_returns(
+    info_sums: Mapping[str, jax.Array], return_sum: jax.Array, count: jax.Array
+) -> np.ndarray:
+    totals = [info_sums[name] for name in _list_agent_return_names(info_sums)] or [return_sum]
+    xp: ModuleType = jnp if is_traced(totals, count) else np
+    return xp.stack([_divide(total, count) for total in totals], -1)
+
+
 class Metrics(Struct):
     """One row for each update: every array and property is [updates]."""
 
@@ -37,7 +64,7 @@ class Metrics(Struct):
     episodes: jax.Array  # that ended in this update's rollout
     return_sum: jax.Array
     length_sum: jax.Array
-    info_sums: dict[str, jax.Array]
+    info_sums: dict[str, jax.Array]  # of `log_info`, and with several agents of each one's return
     policy_loss: jax.Array
     value_loss: jax.Array
     entropy: jax.Array
@@ -61,6 +88,11 @@ class Metrics(Struct):
         return _divide(self.return_sum, self.episodes)
 
     @property
+    def agent_returns(self) -> np.ndarray:
+        """`episode_return` for each agent [updates, A]; A is 1 without an agent axis."""
+        return _divide_agent_returns(self.info_sums, self.return_sum, self.episodes)
+
+    @property
     def episode_length(self) -> np.ndarray:
         return _divide(self.length_sum, self.episodes)
 
@@ -71,8 +103,8 @@ class Metrics(Struct):
 
     @property
     def extras(self) -> dict[str, np.ndarray]:
-        """`log_info` entries, averaged like the return, and the loss's and reward model's own."""
-        means = {name: _divide(total, self.episodes) for name, total in self.info_sums.items()}
+        """Episode means of `log_info` entries and agents' returns, and the hooks' own metrics."""
+        means = _divide_info(self.info_sums, self.episodes)
         return means | cast(dict[str, np.ndarray], self.hook_metrics)
 
     def columns(self) -> dict[str, np.ndarray]:
@@ -95,9 +127,14 @@ class Evaluation(Struct):
         return _divide(self.return_sums, self.finished)
 
     @property
+    def agent_returns(self) -> np.ndarray:
+        """`returns` for each agent [episodes, A]; A is 1 without an agent axis."""
+        return _divide_agent_returns(self.info_sums, self.return_sums, self.finished)
+
+    @property
     def extras(self) -> dict[str, np.ndarray]:
-        """The `log_info` entries of each episode."""
-        return {name: _divide(total, self.finished) for name, total in self.info_sums.items()}
+        """The `log_info` entries of each episode, and with several agents each one's return."""
+        return _divide_info(self.info_sums, self.finished)
 
 
 class EvaluationCurve(Evaluation):
@@ -143,7 +180,7 @@ def reduce_extras(hook_name: str, extras: object) -> dict[str, jax.Array]:
 
 
 def join_hook_metrics(
-    log_info: Mapping[str, str], loss: dict[str, jax.Array], reward_model: dict[str, jax.Array]
+    log_info: Collection[str], loss: dict[str, jax.Array], reward_model: dict[str, jax.Array]
 ) -> dict[str, jax.Array]:
     names = [*log_info, *loss, *reward_model]
     if duplicates := [name for name in names if names.count(name) > 1]:

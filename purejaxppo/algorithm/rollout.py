@@ -10,7 +10,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.algorithm import self_play
 from purejaxppo.algorithm.autoreset import (
     AutoResetStrategy,
     PoolFactory,
@@ -18,11 +17,13 @@ from purejaxppo.algorithm.autoreset import (
     select_autoreset,
 )
 from purejaxppo.algorithm.context import Context
+from purejaxppo.algorithm.opponents import Opponents
 from purejaxppo.algorithm.state import EnvBatchState, State
 from purejaxppo.config.pytree import Config
 from purejaxppo.envs.base import Step
 from purejaxppo.envs.specs import ActionSpec, InputSpec
 from purejaxppo.envs.task import Episode, Task
+from purejaxppo.envs.world_state import gather_world_state
 from purejaxppo.maths.distributions import Distribution
 from purejaxppo.maths.losses import Batch, ppo_loss
 from purejaxppo.networks.actor_critic import Memory
@@ -111,7 +112,7 @@ class Stepper(NamedTuple):
     policy: Policy
     task: Task
     autoreset: AutoResetStrategy
-    opponent: Policy | None = None  # a past policy, in a turn-based game
+    opponents: Opponents | None = None  # past policies, in a turn-based game
 
     @classmethod
     def create(
@@ -137,8 +138,9 @@ class Stepper(NamedTuple):
         """Sample actions from `head` [N, F], step `episode` [N], and reset it where it ends."""
         task, obs = self.task, self.task.merge_agents(episode.obs)
         sample = self.policy.create_distribution(head, obs).sample_from(draws.noise)
-        if self.opponent is not None:
-            sample = self_play.insert_opponent_moves(self.opponent, obs, draws.noise, sample)
+        if self.opponents is not None:
+            _, opponent_indices = pool
+            sample = self.opponents.insert_moves(opponent_indices, obs, draws.noise, sample)
         action = task.split_agents(self.policy.to_env_action(sample))
         step = jax.vmap(task.step)(draws.keys, episode, action)
         rows = task.merge_agents(step.replace(state=None, restart_obs=None))
@@ -199,8 +201,16 @@ def collect_rollout(
     policy, initial = state.policy, state.workers
     stepper, draws = Stepper.create(rng, policy, initial.episode, context, create_pool)
     if state.opponents is not None:
-        stepper = stepper._replace(opponent=self_play.draw_opponent(rng, state))
+        opponents = Opponents.draw(rng, state, context.config.num_steps)
+        autoreset = opponents.extend_autoreset(stepper.autoreset)
+        stepper = stepper._replace(autoreset=autoreset, opponents=opponents)
+        draws = draws._replace(resets=autoreset.draws)
     workers, records = scan_env_steps(stepper, initial, draws)
+    if stepper.opponents is not None:
+        indices = stepper.opponents.get_final_indices(records.step.done)
+        workers = workers.replace(opponent_index=indices)
+    obs, next_obs = (context.task.defer_world_state(x, 2) for x in (records.obs, records.step.obs))
+    records = records._replace(obs=obs, step=records.step.replace(obs=next_obs))
     step, obs = records.step, merge_axes(records.obs)
     shape, done = step.reward.shape, step.done
     episode_start = jnp.concatenate([initial.episode_start[None], done[:-1]])
@@ -220,10 +230,10 @@ def collect_rollout(
     distribution = split_axis(policy.create_distribution(merge_axes(records.head), obs), shape)
     action = split_axis(policy.to_env_action(merge_axes(records.sample)), shape)
     return state.replace(workers=workers), Rollout(
-        obs=records.obs,
+        obs=gather_world_state(records.obs),
         action=action if step.action is None else step.action,
         reward=step.reward,
-        next_obs=step.obs,
+        next_obs=gather_world_state(step.obs),
         terminated=step.terminated,
         truncated=step.truncated,
         info=step.info,

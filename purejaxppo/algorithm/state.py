@@ -20,8 +20,18 @@ class EnvBatchState(Struct):
     episode_start: jax.Array  # the observation is the first of its episode
     memory: Memory
     reference_memory: Memory
-    episode_sums: jax.Array  # [N, 2 + logged]: return, length and `log_info` sums so far
+    # The return, length and `log_info` sums so far: [N, 2 + logged], or [N, A, 2 + logged].
+    episode_sums: jax.Array
     discounted_return: jax.Array
+    opponent_index: jax.Array | None = None  # of the current game; see `opponents`
+
+
+class PoolHistory(Struct):
+    """The last replacement in the pool of opponents."""
+
+    retired: PyTree  # the actor that it removed
+    snapshot_count: jax.Array  # the number of replacements so far
+    last_update: jax.Array  # the value of `State.update` when it took place
 
 
 class State(Batchable, Struct):
@@ -38,6 +48,7 @@ class State(Batchable, Struct):
     divergence: Divergence
     evaluations: EvaluationCurve | None
     opponents: PyTree = None  # the actors [num_opponents, ...] of past policies
+    pool_history: PoolHistory | None = None
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.algorithm import epochs, rewards, schedules, self_play
+from purejaxppo.algorithm import epochs, opponents, rewards, schedules, self_play
+from purejaxppo.algorithm.agent_sums import sum_agent_episodes
 from purejaxppo.algorithm.context import Context
 from purejaxppo.algorithm.metrics import Metrics, join_hook_metrics, sum_episodes
+from purejaxppo.algorithm.obs_stats import map_obs_stats
 from purejaxppo.algorithm.rollout import Rollout, collect_rollout
 from purejaxppo.algorithm.state import State
 from purejaxppo.divergence import Divergence
@@ -23,7 +25,6 @@ from purejaxppo.maths.normalize import Moments, standardize_advantages
 from purejaxppo.policy import Policy
 from purejaxppo.support.trees import (
     PyTree,
-    flatten_with_names,
     is_all_finite,
     merge_axes,
     select_tree,
@@ -92,8 +93,9 @@ def update(
         values=(advantage_std, target_std, state.policy.obs_stats),
         gradients=(report["grad_norm"], policy.params),
     )
-    state = self_play.add_opponent_if_due(state, config)
-    hook_metrics = join_hook_metrics(context.task.log_info, report.pop("extras"), reward_metrics)
+    state = opponents.add_opponent_if_due(state, context)
+    info_names = episode_metrics["info_sums"].keys()
+    hook_metrics = join_hook_metrics(info_names, report.pop("extras"), reward_metrics)
     return state, Metrics(
         step_count=state.step_count,
         learning_rate=jnp.float32(config.learning_rate),
@@ -126,14 +128,15 @@ def _estimate_advantages(
     if config.normalize_advantage and config.advantage_scope == "rollout":
         advantage = standardize_advantages(advantage, stats, target_stats)
     batch = rollout.to_batch(advantage, target, config).replace(weight=weight)
-    return batch, stats.std, target_stats.std
+    obs, next_obs = (context.task.defer_world_state(x, 2) for x in (batch.obs, batch.next_obs))
+    return batch.replace(obs=obs, next_obs=next_obs), stats.std, target_stats.std
 
 
 def _compute_sample_weights(rollout: Rollout, context: Context) -> jax.Array | None:
     """Return 0 for the steps [T, N] that the policy did not take; the weights average 1."""
     is_sample = rollout.active
     if context.config.num_opponents:
-        is_sample = ~self_play.find_opponent_turns(rollout.obs)
+        is_sample = ~opponents.find_opponent_turns(rollout.obs)
     if is_sample is None:
         return None
     fraction = context.devices.average(is_sample.mean(dtype=jnp.float32))
@@ -142,26 +145,24 @@ def _compute_sample_weights(rollout: Rollout, context: Context) -> jax.Array | N
 
 def _update_obs_stats(policy: Policy, rollout: Rollout, context: Context) -> Policy:
     """Add the rollout to the observation statistics, which were frozen during the update."""
-    obs, stats = flatten_with_names(merge_axes(rollout.obs)), {}
-    for name, moments in policy.obs_stats.items():
-        samples = obs[name]
+
+    def add_samples(moments: Moments, samples: jax.Array) -> Moments:
         if rollout.active is not None:  # a finished agent may observe anything
             samples = select_tree(~rollout.active.ravel(), moments.mean, samples)
-        stats[name] = moments.add_samples(
-            samples, context.config.rollout_size, context.devices.average
-        )
+        return moments.add_samples(samples, context.config.rollout_size, context.devices.average)
+
+    stats = map_obs_stats(add_samples, policy.obs_stats, merge_axes(rollout.obs), context.task)
     return policy.replace(obs_stats=stats)
 
 
 def _update_episode_sums(
     state: State, rollout: Rollout, context: Context
 ) -> tuple[State, dict[str, PyTree]]:
-    """An episode's reward is the mean over its agents, and it ends when all of them have."""
-    reduce = context.task.reduce_agents
-    reward, info = jax.tree.map(lambda x: reduce(jnp.mean, x), (rollout.reward, rollout.info))
-    active = None if rollout.active is None else reduce(jnp.any, rollout.active)
-    steps = (reward, info, reduce(jnp.all, rollout.done), active)
-    sums, metrics = sum_episodes(state.workers.episode_sums, *steps, context.task.log_info)
+    steps = (state.workers.episode_sums, rollout.reward, rollout.info, rollout.done, rollout.active)
+    if context.task.env.agent_count:
+        sums, metrics = sum_agent_episodes(context.task, *steps)
+    else:
+        sums, metrics = sum_episodes(*steps, context.task.log_info)
     workers = state.workers.replace(episode_sums=sums)
     return state.replace(workers=workers), context.devices.sum(metrics)
 

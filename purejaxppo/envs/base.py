@@ -57,6 +57,8 @@ class Env(abc.ABC):
     log_info: Mapping[str, str] = MappingProxyType({})  # always reported; see `Config.log_info`
     param_aliases: Mapping[str, str] = MappingProxyType({})  # other names for fields of the params
     agent_count = 0  # the length of the agent axis, if there is one; see `MultiAgent`
+    has_default_world_state = False  # the critic reads the other agents' observations
+    defers_world_state = False  # `reset` and `step` omit that world state; see `world_state`
     is_turn_based = False  # two players, zero-sum: rewards are the first's; see `PLAYER_KEY`
     runs_on_host = False  # in Python, behind a callback; see `gymnasium_suite`
 

@@ -17,6 +17,11 @@ from purejaxppo.xla.prng import to_fast_key
 LIMIT_IS_END = {"DiscountingChain", "BernoulliBandit", "GaussianBandit", "MetaMaze", "PointRobot"}
 # These leave the bounds that they declare for their observations.
 WRONG_BOUNDS = {"MemoryChain", "MetaMaze", "GaussianBandit"}
+# The attributes of `Env` that a user's class may declare.
+DECLARED_ATTRIBUTES = (
+    *("is_turn_based", "privileged_inputs", "limit_is_end", "log_info"),
+    *("costly_reset", "pool_share", "param_aliases"),
+)
 _END_INFO = {"terminated", "truncated", "final_observation"}
 
 
@@ -52,6 +57,12 @@ class GymnaxEnv(Env):
         built_ins = {base.__name__ for base in bases if base.__module__.startswith("gymnax.")}
         self.limit_is_end = bool(built_ins & LIMIT_IS_END)
         self.has_wrong_bounds = bool(built_ins & WRONG_BOUNDS)
+        for name in DECLARED_ATTRIBUTES:
+            value = getattr(env, name, None)
+            if name == "is_turn_based" and callable(value):
+                raise TypeError(f"{self.name}.{name} is a method; set {name} = True in the class")
+            if value is not None and not callable(value):
+                setattr(self, name, value)
 
     def reset(self, key: jax.Array, params: EnvParams) -> tuple[PyTree, PyTree]:
         reset = self.env.reset if self.resets_itself else self.env.reset_env

@@ -6,15 +6,17 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from purejaxppo import envs
+from purejaxppo.envs import world_state
 from purejaxppo.envs.base import Env, EnvParams, Renderer, Step, use_highest_precision
 from purejaxppo.envs.spaces import Space, flatten_space
-from purejaxppo.support.trees import PyTree, Struct, flatten_with_names
+from purejaxppo.envs.world_state import WORLD_STATE_KEY
+from purejaxppo.support.trees import PyTree, Struct, flatten_with_names, select_tree
 
-WORLD_STATE_KEY = "world_state"
+# Beyond this magnitude a finished agent's observation is a placeholder, which could overflow.
+MAX_FINISHED_VALUE = 1e10
 _FORWARDED = (
     *("name", "default_params", "resets_itself", "costly_reset", "pool_share", "limit_is_end"),
     *("has_wrong_bounds", "privileged_inputs", "log_info", "param_aliases"),
@@ -67,10 +69,13 @@ class MultiAgent(Env):
     def _is_dict(self) -> bool:
         return isinstance(self._obs, dict)
 
-    def add_world_state(self) -> Self:
+    def add_world_state(self, can_defer: bool) -> Self:
         """Return the environment whose observations have a world state, for the critic alone."""
         env = copy.copy(self)
         env.has_world_state = True
+        env.has_default_world_state = not (self._is_dict and WORLD_STATE_KEY in self._obs)
+        has_many_agents = self.agent_count > world_state.MAX_STORED_AGENTS
+        env.defers_world_state = can_defer and env.has_default_world_state and has_many_agents
         env.privileged_inputs = (*self.privileged_inputs, WORLD_STATE_KEY)
         return env
 
@@ -86,8 +91,12 @@ class MultiAgent(Env):
         terminated = broadcast_to_agents(self, "terminated", step.terminated, bool) | state.finished
         truncated = broadcast_to_agents(self, "truncated", step.truncated, bool) & active
         finished = terminated | truncated
+        restart_obs = None
+        if self.resets_itself:
+            is_ignored = terminated & ~finished.all()
+            restart_obs = self._convert_obs(self._zero_placeholders(step.restart_obs, is_ignored))
         return Step(
-            obs=self._convert_obs(step.obs),
+            obs=self._convert_obs(self._zero_placeholders(step.obs, terminated)),
             state=AgentsState(step.state, finished & ~finished.all()),
             reward=jnp.where(
                 active, broadcast_to_agents(self, "reward", step.reward, jnp.float32), 0.0
@@ -95,7 +104,7 @@ class MultiAgent(Env):
             terminated=terminated,
             truncated=truncated,
             info=step.info,
-            restart_obs=self._convert_obs(step.restart_obs) if self.resets_itself else None,
+            restart_obs=restart_obs,
             active=active,
         )
 
@@ -120,12 +129,21 @@ class MultiAgent(Env):
         if not self.has_world_state:
             return {k: x for k, x in obs.items() if k != WORLD_STATE_KEY} if self._is_dict else obs
         obs = obs if self._is_dict else {"obs": obs}
-        if WORLD_STATE_KEY in obs:
+        if not self.has_default_world_state or self.defers_world_state:
             return obs
-        # The critic has its agent's own observation, so the other agents' complete it.
-        count = self.agent_count
-        others = (np.arange(count)[:, None] + np.arange(1, count)) % count
-        return obs | {WORLD_STATE_KEY: jax.tree.map(lambda x: x[others].reshape(count, -1), obs)}
+        return world_state.gather_world_state(world_state.defer_world_state(obs, self.agent_count))
+
+    def _zero_placeholders(self, obs: PyTree, is_terminated: jax.Array) -> PyTree:
+        """A sample weight of 0 does not remove a NaN from a gradient, so these are replaced."""
+
+        def zero_leaf(x: jax.Array) -> jax.Array:
+            # `Task` reports a leaf whose shape is wrong.
+            is_float = jnp.issubdtype(jnp.result_type(x), jnp.floating)
+            if not is_float or jnp.shape(x)[:1] != is_terminated.shape:
+                return x
+            return select_tree(is_terminated, jnp.where(jnp.abs(x) < MAX_FINISHED_VALUE, x, 0), x)
+
+        return jax.tree.map(zero_leaf, obs)
 
 
 def broadcast_to_agents(env: Env, label: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
@@ -136,12 +154,17 @@ def broadcast_to_agents(env: Env, label: str, value: ArrayLike, dtype: DTypeLike
         return jnp.broadcast_to(value.reshape(()), shape)
     if value.shape == shape:
         return value
-    expected = (
-        f"one number, or one for each agent {shape}"
-        if shape
-        else "one number, for one environment (the trainer does the vmap). For several agents, "
-        "pass MultiAgent(env)"
-    )
+    if shape:
+        expected = f"one number, or one for each agent {shape}"
+    elif env.is_turn_based:
+        expected = (
+            "one number for the game. The reward is player 0's, and player 1 gets its negative"
+        )
+    else:
+        expected = (
+            "one number, for one environment (the trainer does the vmap). For several agents, "
+            "pass MultiAgent(env)"
+        )
     raise ValueError(
         f"{env.name}: step returned {label} of shape {value.shape}; it must be {expected}"
     )

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo import envs
-from purejaxppo.envs import spaces
-from purejaxppo.envs.base import EnvParams, Step, use_highest_precision
+from purejaxppo.envs import spaces, world_state
+from purejaxppo.envs.base import PLAYER_KEY, EnvParams, Step, use_highest_precision
 from purejaxppo.envs.multi_agent import MultiAgent, broadcast_to_agents
 from purejaxppo.envs.params import resolve_params
-from purejaxppo.envs.specs import ActionSpec, InputSpec, infer_input_specs
+from purejaxppo.envs.specs import ActionSpec, InputSpec, infer_input_specs, is_within
 from purejaxppo.support.names import describe_unknown_name
 from purejaxppo.support.trees import (
     PyTree,
@@ -52,15 +52,24 @@ class Task:
         randomize: Callable[[jax.Array, EnvParams], EnvParams] | None = None,
         log_info: Mapping[str, str] | None = None,
         centralized_critic: bool = False,
+        actor_inputs: tuple[str, ...] | None = None,
     ) -> None:
         self.env = envs.resolve(env)
+        if getattr(env, "is_turn_based", False) and not self.env.is_turn_based:
+            raise ValueError(
+                f"{self.env.name} sets is_turn_based, which its suite does not support; write the "
+                "game as a gymnax Environment (docs/multi_agent.md)"
+            )
         if centralized_critic:
             if not isinstance(self.env, MultiAgent) or self.env.agent_count < 2:
                 raise ValueError(
                     f"centralized_critic needs several agents that act at once, unlike "
                     f"{self.env.name}; for a critic that sees more than the actor, set actor_inputs"
                 )
-            self.env = self.env.add_world_state()
+            # An actor that reads the world state needs it at every step.
+            keys = actor_inputs or ()
+            can_defer = not any(is_within(key, world_state.WORLD_STATE_KEY) for key in keys)
+            self.env = self.env.add_world_state(can_defer)
         if isinstance(env_params, Mapping):
             env_params = self.env.resolve_aliases(env_params)
         self.params = resolve_params(self.env.default_params, env_params)
@@ -73,17 +82,32 @@ class Task:
     @classmethod
     def from_config(cls, config: Any) -> "Task":  # a `Config`, which is in a higher layer
         fields = ("env", "env_params", "randomize", "log_info", "centralized_critic")
-        return cls(*(getattr(config, name) for name in fields))
+        return cls(*(getattr(config, name) for name in (*fields, "actor_inputs")))
 
     @functools.cached_property
     def action_spec(self) -> ActionSpec:
         return ActionSpec.from_space(self.env.action_space(self.params))
 
+    @functools.cached_property
+    def shared_info_names(self) -> frozenset[str]:
+        """The `log_info` entries that are one scalar for several agents."""
+        if not self.env.agent_count:
+            return frozenset()
+
+        def get_info(key: jax.Array) -> dict[str, jax.Array]:
+            episode, action = self.start(key), self.create_placeholder_action()
+            with use_highest_precision():
+                info = self.env.step(key, episode.state, action, self._get_params(episode)).info
+            return {name: jnp.asarray(info[name]) for name in self.log_info}
+
+        shapes = jax.eval_shape(get_info, jax.random.key(0))
+        return frozenset(name for name, value in shapes.items() if value.size == 1)
+
     def get_obs_shapes(self) -> PyTree:
         """The shapes and dtypes of one agent's observation."""
 
         def get_first_obs(key: jax.Array) -> PyTree:
-            obs = self.start(key).obs
+            obs = self.add_world_state(self.start(key).obs)
             return jax.tree.map(lambda x: x[0], obs) if self.env.agent_count else obs
 
         return jax.eval_shape(get_first_obs, jax.random.key(0))
@@ -104,6 +128,16 @@ class Task:
         """Reduce [..., N * A] to [..., N], as `jnp.all` or `jnp.mean` does."""
         count = self.env.agent_count
         return reduce(rows.reshape(*rows.shape[:-1], -1, count), -1) if count else rows
+
+    def defer_world_state(self, obs: PyTree, batch_rank: int = 1) -> PyTree:
+        """Give rows [..., N * A] a reference to their world state, if the environment omits it."""
+        if obs is None or not self.env.defers_world_state:
+            return obs
+        return world_state.defer_world_state(obs, self.env.agent_count, batch_rank)
+
+    def add_world_state(self, obs: PyTree) -> PyTree:
+        """Give rows [N * A] the arrays of their world state, if the environment omits them."""
+        return world_state.gather_world_state(self.defer_world_state(obs))
 
     def input_specs(self, obs: PyTree) -> tuple[InputSpec, ...]:
         return infer_input_specs(
@@ -136,7 +170,7 @@ class Task:
     def start(self, key: jax.Array) -> Episode:
         with use_highest_precision():
             if self.randomize is None:
-                return remove_weak_types(Episode(*self.env.reset(key, self.params), params=None))
+                return self._reset(key, self.params)
             key, params_key = jax.random.split(key)
             params = self.randomize(params_key, self.params)
             if type(params) is not type(self.params):
@@ -144,7 +178,7 @@ class Task:
                     f"randomize must return the environment's {type(self.params).__name__}, "
                     f"as params.replace(...) does, not {type(params).__name__}"
                 )
-            return remove_weak_types(Episode(*self.env.reset(key, params), params=params))
+            return self._reset(key, params)
 
     def step(self, key: jax.Array, episode: Episode, action: jax.Array) -> Step:
         """Take one step. Of `info`, only the logged entries are kept, as float32."""
@@ -180,6 +214,13 @@ class Task:
             active=step.active,
         )
 
+    def _reset(self, key: jax.Array, params: EnvParams) -> Episode:
+        obs, state = self.env.reset(key, params)
+        episode = remove_weak_types(Episode(obs, state, None if self.randomize is None else params))
+        if self.env.is_turn_based:
+            _check_player(self.env.name, episode.obs)
+        return episode
+
     def _get_params(self, episode: Episode) -> EnvParams:
         return self.params if self.randomize is None else episode.params
 
@@ -195,6 +236,16 @@ class Task:
                     f"reset but {after} after step; both must give the same shapes and types"
                 )
         return jax.tree.unflatten(jax.tree.structure(after_reset), [new[name] for name in old])
+
+
+def _check_player(env_name: str, obs: PyTree) -> None:
+    player = obs.get(PLAYER_KEY) if isinstance(obs, Mapping) else None
+    if getattr(player, "shape", None) != ():
+        actual = {name or "array": _describe_leaf(x) for name, x in flatten_with_names(obs).items()}
+        raise ValueError(
+            f"{env_name} is turn-based, so its observation must be a dict with a scalar "
+            f"{PLAYER_KEY!r}, the player to move (0 or 1), but it is {actual}"
+        )
 
 
 def _widen_dtype(leaf: jax.Array, target: jax.Array | None) -> jax.Array:

@@ -32,7 +32,8 @@ def collect_rollout(rng: jax.Array, state: State, context: Context) -> tuple[Sta
         workers.episode_start
     )
     scan_env_steps, estimate_values = rollout.scan_env_steps, rollout.estimate_values
-    if obs_size > MAX_PREDRAWN_SIZE and not workers.memory:
+    has_critic_inputs = not context.task.env.defers_world_state
+    if obs_size > MAX_PREDRAWN_SIZE and not workers.memory and has_critic_inputs:
         scan_env_steps, estimate_values = _scan_with_critic, _estimate_remaining_values
     # A costly environment or a user's network would take as many times longer to compile.
     is_cheap = not context.task.env.costly_reset and context.config.actor == "mlp"

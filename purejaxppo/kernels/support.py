@@ -46,6 +46,8 @@ def check_networks(policy: Policy, config: Config) -> None:
     for name, values in supported.items():
         if getattr(config, name) not in values:
             raise UnsupportedError(f"the kernels need {name}={' or '.join(map(repr, values))}")
+    if config.centralized_critic and Context.from_config(config).task.env.defers_world_state:
+        raise UnsupportedError("the world state of this many agents is gathered in chunks")
     if jax.config.jax_enable_x64:
         raise UnsupportedError("jax_enable_x64 is on")
     precision = jax.config.jax_default_matmul_precision

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
+from purejaxppo.algorithm.opponents import count_opponents
 from purejaxppo.algorithm.optimizer import init_optimizer
-from purejaxppo.algorithm.self_play import count_opponents
 from purejaxppo.algorithm.state import State
 from purejaxppo.config.pytree import Config
 from purejaxppo.envs.task import Task
@@ -92,7 +92,7 @@ def check_state(state: State, task: Task, config: Config) -> None:
     sizes = {
         "num_envs": (len(state.workers.episode_sums), config.num_envs),
         "num_opponents": (count_opponents(state), config.num_opponents),
-        "log_info entries": (state.workers.episode_sums.shape[1] - 2, len(task.log_info)),
+        "log_info entries": (state.workers.episode_sums.shape[-1] - 2, len(task.log_info)),
         "num_evals": (evals, config.num_evals),
         "episodes_per_eval": (episodes, config.episodes_per_eval),
     }

@@ -55,7 +55,8 @@ def demonstrate(
     if not finished:
         limit = task.get_step_limit()
         raise ValueError(f"an episode had not ended after {limit} steps; give it a time limit")
-    *pair, active = task.merge_agents(jax.tree.map(jnp.asarray, steps))
+    obs, action, active = task.merge_agents(jax.tree.map(jnp.asarray, steps))
+    pair = task.add_world_state(obs), action
     return Demonstrations(*pair if active is None else jax.tree.map(lambda x: x[active], pair))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from purejaxppo import envs
 from purejaxppo.envs import spaces
-from purejaxppo.envs.base import EnvParams, use_highest_precision
+from purejaxppo.envs.base import PLAYER_KEY, EnvParams, Step, use_highest_precision
+from purejaxppo.envs.specs import MASK_KEY
 from purejaxppo.envs.task import Episode, Task
 from purejaxppo.loop.random_actions import sample_random_actions
 from purejaxppo.support.trees import PyTree, flatten_with_names, is_all_finite, select_tree
@@ -116,6 +117,26 @@ def _check_episodes(task: Task) -> Iterator[str]:
         )
     elif total["ended again"] == total["after end"] > 0 and total["ended"] < step_count * NUM_ENVS:
         yield "after an episode ends, every step ends it again. step must start a new episode"
+    if task.env.is_turn_based:
+        yield from _check_game(total)
+
+
+def _check_game(total: dict[str, int]) -> Iterator[str]:
+    """`total` counts the flags of `_flag_game_step`."""
+    if not total["player 0 moved"] or not total["player 1 moved"]:
+        yield (
+            f"only one player ever moves. observation[{PLAYER_KEY!r}] must be the player to move "
+            "next, 0 or 1"
+        )
+    # Where rewards also come before the end, one player may rightly be paying the other throughout.
+    has_one_sign = not (total["positive reward"] and total["negative reward"])
+    is_decided_by_both = total["player 0 decided"] and total["player 1 decided"]
+    if has_one_sign and is_decided_by_both and not total["reward before end"]:
+        yield (
+            "the final reward has the same sign whichever player makes the last move, so it seems "
+            "to be the mover's. It must be player 0's: positive if that player wins, and negative "
+            "if player 1 does"
+        )
 
 
 def _count_flags(task: Task) -> tuple[int, dict[str, np.ndarray]]:
@@ -163,8 +184,12 @@ def _inspect_step(task: Task, carry: Carry, rng: jax.Array) -> tuple[Carry, Flag
         "!a reward is NaN or infinite": ~jnp.isfinite(step.reward).all(),
         "!an observation is NaN or infinite": ~is_all_finite((episode.obs, step.obs)),
         f"!{_IMPURE}": ~is_pure,
-        **jax.tree.map(jnp.any, jax.vmap(functools.partial(_flag_out_of_range, task))(rows)),
     }
+    is_active = True if step.active is None else step.active
+    for name, is_outside in jax.vmap(functools.partial(_flag_out_of_range, task))(rows).items():
+        flags[name] = (is_outside & is_active).any()
+    if task.env.is_turn_based:
+        flags |= _flag_game_step(episode.obs, step)
     if _has_limit(task.params):
         # With a limit of one step, a folded limit shows even if no episode reaches the real one.
         params = dataclasses.replace(task.params, max_steps_in_episode=1)
@@ -178,6 +203,28 @@ def _inspect_step(task: Task, carry: Carry, rng: jax.Array) -> tuple[Carry, Flag
         flags["kept at end"] = done & is_kept
         flags[f"!{_STALE_FINAL_OBS}"] = ~done & ~is_kept & is_pure
     return (episode, done), flags
+
+
+def _flag_game_step(obs: PyTree, step: Step) -> Flags:
+    player, has_reward = obs[PLAYER_KEY], step.reward != 0
+    # The player of a truncated game's final observation gives the sign of the bootstrapped value.
+    next_player = jnp.where(step.terminated, player, step.obs[PLAYER_KEY])
+    is_valid = jnp.isin(jnp.stack([player, next_player]), np.arange(2)).all()
+    flags = {
+        f"!observation[{PLAYER_KEY!r}] has a value other than 0 and 1": ~is_valid,
+        "positive reward": step.reward > 0,
+        "negative reward": step.reward < 0,
+        "reward before end": has_reward & ~step.done,
+    }
+    for index in range(2):
+        flags[f"player {index} moved"] = player == index
+        flags[f"player {index} decided"] = (player == index) & step.terminated & has_reward
+    if MASK_KEY in obs:
+        message = (
+            f"the player to move has no legal action in {MASK_KEY}; end the game or add a pass"
+        )
+        flags[f"!{message}"] = ~jnp.any(obs[MASK_KEY])
+    return flags
 
 
 def _has_limit(params: EnvParams) -> bool:

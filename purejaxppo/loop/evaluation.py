@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.algorithm.metrics import Evaluation
+from purejaxppo.algorithm.agent_sums import add_step, create_agent_sums, summarize_episodes
+from purejaxppo.algorithm.metrics import Evaluation, format_agent_return_name
 from purejaxppo.config.pytree import CHECKS, Config
 from purejaxppo.divergence import check_not_diverged
 from purejaxppo.envs.base import PLAYER_KEY, Step
@@ -89,7 +90,8 @@ def list_evaluation_updates(config: Config) -> np.ndarray:
 
 def create_empty_evaluation(task: Task, *shape: int) -> Evaluation:
     zeros = jnp.zeros(shape, jnp.float32)
-    info_sums = dict.fromkeys(task.log_info, zeros)
+    agent_names = map(format_agent_return_name, range(task.env.agent_count))
+    info_sums = dict.fromkeys([*task.log_info, *agent_names], zeros)
     return Evaluation(zeros, jnp.zeros(shape, jnp.int32), info_sums, jnp.zeros(shape, bool))
 
 
@@ -114,7 +116,8 @@ def evaluate(
             returns are those of `policy`, which moves first in the even episodes.
 
     Returns:
-        An `Evaluation` whose arrays have shape [num_episodes].
+        An `Evaluation` whose arrays have shape [num_episodes], and `agent_returns`
+        [num_episodes, agents].
 
     Raises:
         ValueError: If `policy` does not fit the environment or, outside `jit`, `env_params` has
@@ -181,32 +184,28 @@ def _run_episodes(
     count: int,
     rng: jax.Array,
 ) -> Evaluation:
-    type Carry = tuple[EvaluationState, Evaluation]
+    type Carry = tuple[EvaluationState, jax.Array]
 
     def take_step(carry: Carry) -> Carry:
-        state, totals = carry
+        state, sums = carry
         next_state, step = state.step(policy, task, deterministic, opponent)
-        reward, info = jax.tree.map(
-            lambda x: task.reduce_agents(jnp.mean, task.merge_agents(x)), (step.reward, step.info)
-        )
+        reward = step.reward.reshape(count, -1)
         if task.env.is_turn_based:
-            reward = jnp.where(_get_players(count) == 0, reward, -reward)
-        length, info_sums = totals.lengths + 1, {}
-        for name, reduction in task.log_info.items():
-            total = totals.info_sums[name] + info[name]
-            reduced = {"final": info[name], "sum": total, "mean": total / length}[reduction]
-            info_sums[name] = jnp.where(next_state.finished, reduced, total)
-        reward += jax.vmap(_sum_nans)(state.episode.obs)
-        updated = Evaluation(totals.return_sums + reward, length, info_sums, next_state.finished)
-        return next_state, select_tree(state.finished, totals, updated)
+            reward = select_tree(jnp.asarray(_get_players(count) == 0), reward, -reward)
+        reward += jax.vmap(_sum_nans)(state.episode.obs)[:, None]
+        active = step.active if task.env.agent_count else None
+        updated = add_step(task, sums, reward, step.info, active)
+        return next_state, select_tree(state.finished, sums, updated)
 
     def is_running(carry: Carry) -> jax.Array:
         return ~carry[0].finished.all() & (carry[0].time < task.get_step_limit())
 
-    start = EvaluationState.start(rng, policy, task, count), create_empty_evaluation(task, count)
-    _, evaluation = jax.lax.while_loop(is_running, take_step, start)
+    start = EvaluationState.start(rng, policy, task, count), create_agent_sums(task, count)
+    state, sums = jax.lax.while_loop(is_running, take_step, start)
+    returns, lengths, info_sums = summarize_episodes(task, sums)
     # Under `jit`, where `evaluate` cannot raise, the returns of a diverged policy read NaN.
-    return evaluation.replace(finished=evaluation.finished & (policy.divergence.update == 0))
+    finished = state.finished & (policy.divergence.update == 0)
+    return Evaluation(returns, lengths.astype(jnp.int32), info_sums, finished)
 
 
 def _sum_nans(obs: PyTree) -> jax.Array:

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purejaxppo.algorithm.agent_sums import create_agent_sums
 from purejaxppo.algorithm.context import Context
 from purejaxppo.algorithm.metrics import EvaluationCurve
+from purejaxppo.algorithm.obs_stats import map_obs_stats
+from purejaxppo.algorithm.opponents import add_pool
 from purejaxppo.algorithm.optimizer import init_optimizer
 from purejaxppo.algorithm.rollout import collect_rollout
-from purejaxppo.algorithm.self_play import create_opponents
 from purejaxppo.algorithm.state import EnvBatchState, State
 from purejaxppo.config.pytree import Config, require_config
 from purejaxppo.divergence import Divergence
@@ -28,7 +30,6 @@ from purejaxppo.policy import Policy
 from purejaxppo.support.trees import (
     PyTree,
     create_zeros,
-    flatten_with_names,
     remove_weak_types,
 )
 from purejaxppo.xla.prng import separate_keys, split
@@ -65,9 +66,9 @@ def create_state(
         task.env.check_time_limit(task.params, task.create_placeholder_action())
     env_key, policy_key, reward_key, run_key = separate_keys(rng, 4)
     episode = jax.vmap(task.start)(split(env_key, config.num_envs))
-    policy = _create_policy(
-        policy_key, task.merge_agents(episode.obs), task, config, trained_inputs
-    )
+    obs = task.add_world_state(task.merge_agents(episode.obs))
+    policy = _create_policy(policy_key, obs, task, config, trained_inputs)
+    sums = create_agent_sums(task, config.num_envs)
     count = config.num_envs * task.env.rows_per_env
     reference = config.reference_policy
     state = State(
@@ -83,13 +84,13 @@ def create_state(
             episode_start=jnp.ones(count, bool),
             memory=policy.initial_memory(count),
             reference_memory={} if reference is None else reference.initial_memory(count),
-            episode_sums=jnp.zeros((config.num_envs, 2 + len(task.log_info)), jnp.float32),
+            episode_sums=sums if task.env.agent_count else sums[:, 0],
             discounted_return=jnp.zeros(count, jnp.float32),
         ),
         divergence=Divergence.create_empty(),
         evaluations=_create_empty_curve(task, config),
-        opponents=create_opponents(policy, config.num_opponents),
     )
+    state = add_pool(state, config.num_opponents)
     if config.reward_model is None:
         return state
     model_key, sample_key = separate_keys(reward_key, 2)
@@ -114,8 +115,7 @@ def _create_policy(
     check_custom_heads(policy, jax.tree.map(lambda x: x[0], pair), config)
     if config.reference_policy is not None:
         check_reference(config.reference_policy, policy)
-    arrays = flatten_with_names(obs)
-    priors = {name: estimate_observation_prior(arrays[name]) for name in policy.obs_stats}
+    priors = map_obs_stats(lambda _, x: estimate_observation_prior(x), policy.obs_stats, obs, task)
     policy, initial = policy.replace(obs_stats=priors), config.initial_policy
     return policy if initial is None else warm_start_policy(policy, initial, config)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from purejaxppo.envs.spaces import Bounds
 from purejaxppo.envs.specs import MASK_KEY
+from purejaxppo.envs.world_state import WORLD_STATE_KEY, is_deferred, map_chunks
 from purejaxppo.maths.distributions import Distribution
 from purejaxppo.maths.normalize import Moments
 from purejaxppo.networks.architecture import ROLES, Architecture, Role
@@ -99,9 +100,14 @@ class ActorCritic(Struct):
         architecture = self.architecture
         role = "actor" if architecture.shared else role
         params = self.params[role]
-        x, intermediates = apply_torso(
-            architecture, role, params.get("torso", {}), self.encode_inputs(role, obs), self.matmul
-        )
+
+        def run_torso(obs: PyTree) -> tuple[jax.Array, Intermediates]:
+            inputs = self.encode_inputs(role, obs)
+            return apply_torso(architecture, role, params.get("torso", {}), inputs, self.matmul)
+
+        keys = {spec.key for spec in architecture.get_input_specs(role)}
+        is_chunked = WORLD_STATE_KEY in keys and is_deferred(obs)
+        x, intermediates = map_chunks(run_torso, obs) if is_chunked else run_torso(obs)
         if (cell := architecture.memory) is None:
             return x, {}, intermediates
         weights, first = params.get("memory", {}), self.initial_carry[role]

@@ -36,10 +36,10 @@ from purejaxppo.runtime.files import (
     parse_output_file,
     write_atomically,
 )
-from purejaxppo.runtime.migrations import add_format_1_defaults, migrate_format_1
+from purejaxppo.runtime.migrations import add_format_1_defaults, migrate_format_1, migrate_format_2
 from purejaxppo.support.trees import PyTree, flatten_with_names, is_traced
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKPOINT_NAME = "checkpoint.safetensors"
 _HEAD_FIELDS = ("distribution", "value_head")
 _STATE_PARTS = {
@@ -48,6 +48,7 @@ _STATE_PARTS = {
     "reward_state": "the reward model's state",
     "policy": "the network",
     "opponents": "the pool of opponents",
+    "pool_history": "the retired opponent",
 }
 
 type Notes = dict[str, Description]
@@ -148,7 +149,8 @@ def from_bytes(content: bytes, source: Path) -> tuple[PyTree, Notes]:
     if version == 1:
         migrate_format_1(contents["value"], arrays)
         add_format_1_defaults(contents["notes"])
-    return decode(contents["value"], arrays), contents["notes"]
+    value = decode(contents["value"], arrays)
+    return migrate_format_2(value) if version <= 2 else value, contents["notes"]
 
 
 def restore_state(state: State, config: Config) -> State:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.algorithm.metrics import Evaluation, EvaluationCurve, Metrics
-from purejaxppo.algorithm.state import Divergence, Result, State
+from purejaxppo.algorithm.state import Divergence, PoolHistory, Result, State
 from purejaxppo.config.pytree import Config, replace_unchecked
 from purejaxppo.envs.specs import ActionSpec, InputSpec
 from purejaxppo.maths.counting import Count
@@ -34,7 +34,7 @@ RECORDS = {
     record.__name__: record
     for record in (
         *(Result, State, Divergence, Metrics, Evaluation, EvaluationCurve, Count, Config),
-        *(Policy, Moments, Architecture, InputSpec, ActionSpec, HLGauss),
+        *(Policy, Moments, Architecture, InputSpec, ActionSpec, HLGauss, PoolHistory),
     )
 }
 _SEQUENCES = {"tuple": tuple, "list": list}
@@ -67,6 +67,11 @@ class MissingObject:
     def tree_unflatten(cls, metadata: _Metadata, children: Iterable[jax.Array]) -> Self:
         name, names, reason = metadata
         return cls(name, dict(zip(names, children, strict=True)), reason)
+
+
+def create_missing_object(name: str, arrays: Mapping[str, jax.Array]) -> MissingObject:
+    reason = f"a file cannot hold {name}; give the run's own config, as in load(path, config)"
+    return MissingObject(name, arrays, reason)
 
 
 def encode(value: PyTree, arrays: Arrays, path: str = "") -> Description:
@@ -113,9 +118,7 @@ def decode(description: Description, arrays: Arrays) -> PyTree:
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](items)
     if kind == "object":
-        name = description["name"]
-        reason = f"a file cannot hold {name}; give the run's own config, as in load(path, config)"
-        return MissingObject(name, items, reason)
+        return create_missing_object(description["name"], items)
     if kind == "Config":
         # Not the constructor: a batch's floats are arrays, and its suite may not be installed.
         return replace_unchecked(Config("CartPole-v1"), **items)

@@ -1,12 +1,18 @@
-"""Upgrades the description and the arrays of a format 1 file, before they are decoded."""
+"""Upgrades older files: from format 1 to 2 before they are decoded, and from 2 to 3 after."""
 
+import math
 import re
 
+import jax
 import numpy as np
 
+from purejaxppo.algorithm.metrics import format_agent_return_name
+from purejaxppo.algorithm.state import PoolHistory, Result
 from purejaxppo.config.pytree import Config
 from purejaxppo.envs.specs import UINT8_MAX
-from purejaxppo.runtime.encoding import Arrays, Description, encode
+from purejaxppo.envs.world_state import MAX_STORED_AGENTS, WORLD_STATE_KEY
+from purejaxppo.runtime.encoding import Arrays, Description, create_missing_object, encode
+from purejaxppo.support.trees import PyTree, flatten_with_names
 
 # Format 1 added this to each variance before taking its square root.
 FORMAT_1_EPSILON = 1e-8
@@ -94,3 +100,70 @@ def _add_image_encoding(spec: Fields, arrays: Arrays) -> None:
     spec["image_axes"] = encode((1, 2) if is_channels_first else (0, 1) if is_image else (), arrays)
     spec["crop_image"] = True
     spec["uint8_max"] = UINT8_MAX if spec["kind"] == "pixels" else None
+
+
+def migrate_format_2(value: PyTree) -> PyTree:
+    """Format 3 changed only the results of several agents, and those with a pool of opponents."""
+    if not isinstance(value, Result):
+        return value
+    workers = flatten_with_names(value.state.workers)
+    rank = len(value.batch_shape)
+    # Only `MultiAgent` has one such flag [N, A] for each row.
+    shape = np.shape(workers.get("episode/state/finished", 0))[rank:]
+    is_wrapped = any(path.startswith("episode/state/inner") for path in workers)
+    if is_wrapped and len(shape) == 2 and math.prod(shape) == workers["episode_start"].shape[-1]:
+        return _migrate_agents(value, workers, shape[1])
+    return value if value.state.opponents is None else _migrate_opponents(value, workers)
+
+
+def _migrate_agents(result: Result, workers: dict[str, jax.Array], agent_count: int) -> Result:
+    """Format 2 kept only means over the agents, so the agents' past returns read NaN."""
+
+    def add_unknown_returns(record: PyTree, episode_counts: jax.Array) -> PyTree:
+        sums = jax.device_put(np.where(episode_counts, np.nan, 0).astype(np.float32))
+        names = map(format_agent_return_name, range(agent_count))
+        return record.replace(info_sums=record.info_sums | dict.fromkeys(names, sums))
+
+    # In an episode in progress, each agent continues from the mean. That keeps the mean exact.
+    sums = np.repeat(np.asarray(workers["episode_sums"])[..., None, :], agent_count, -2)
+    for index, name in enumerate(sorted(result.metrics.info_sums), start=2):
+        if (result.config.log_info or {}).get(name) == "final":
+            sums[..., index] = 0  # format 2 summed these too
+    workers["episode_sums"] = jax.device_put(sums)
+    for path in _find_deferred_world_state(result, workers, agent_count):
+        del workers[path]
+    state = result.state.replace(workers=create_missing_object("EnvBatchState", workers))
+    if (curve := state.evaluations) is not None:
+        state = state.replace(evaluations=add_unknown_returns(curve, curve.finished))
+    metrics = add_unknown_returns(result.metrics, result.metrics.episodes)
+    return result.replace(state=state, metrics=metrics)
+
+
+def _find_deferred_world_state(
+    result: Result, workers: dict[str, jax.Array], agent_count: int
+) -> list[str]:
+    """Return the paths of a default world state that the environment now omits."""
+    actor_keys = {spec.key for spec in result.policy.architecture.get_input_specs("actor")}
+    if agent_count <= MAX_STORED_AGENTS or WORLD_STATE_KEY in actor_keys:
+        return []
+    obs_prefix, world_prefix = "episode/obs/", f"episode/obs/{WORLD_STATE_KEY}/"
+    actual = {path: x.size for path, x in workers.items() if path.startswith(world_prefix)}
+    expected = {
+        path.replace(obs_prefix, world_prefix, 1): x.size * (agent_count - 1)
+        for path, x in workers.items()
+        if path.startswith(obs_prefix) and path not in actual
+    }
+    return list(actual) if actual == expected else []
+
+
+def _migrate_opponents(result: Result, workers: dict[str, jax.Array]) -> Result:
+    """Format 2 kept no opponent between rollouts, so games in progress get the pool's first."""
+    state, interval = result.state, result.config.opponent_interval
+    workers["opponent_index"] = jax.device_put(np.zeros(workers["episode_start"].shape, np.int32))
+    count = state.update // interval
+    retired = jax.tree.map(lambda x: x.take(0, len(state.batch_shape)), state.opponents)
+    history = PoolHistory(retired, count, count * interval)
+    state = state.replace(
+        workers=create_missing_object("EnvBatchState", workers), pool_history=history
+    )
+    return result.replace(state=state)

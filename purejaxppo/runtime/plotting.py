@@ -8,6 +8,7 @@ from typing import Any, Protocol, cast, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from purejaxppo.algorithm.metrics import AGENT_RETURN_PREFIX
 from purejaxppo.algorithm.state import Result
 from purejaxppo.maths.statistics import CONFIDENCE, bootstrap_interval, interquartile_mean
 from purejaxppo.runtime.encoding import MissingObject
@@ -25,6 +26,7 @@ MAX_POINTS = 200
 BAND_RESAMPLES = 400
 MAX_LABELS = 7  # matplotlib's eighth colour is grey
 LEGEND_CHARACTERS = 100
+AGENTS_PANEL = "return of each agent"
 COLUMN_COUNT = 3
 GREY_STYLE: dict[str, Any] = {"color": "0.75", "linewidth": 0.7, "zorder": 0.5}
 
@@ -84,6 +86,10 @@ def _plot_metrics(result: Result) -> Figure:
         del metrics["learning_rate"]
     if not np.any(metrics["kl_coef"]):
         del metrics["kl_coef"]
+    agent_names = [name for name in metrics if name.startswith(AGENT_RETURN_PREFIX)]
+    agent_returns = [metrics.pop(name) for name in agent_names]
+    if agent_returns:  # one panel, however many agents there are
+        metrics[AGENTS_PANEL] = agent_returns[0]
     row_count = math.ceil(len(metrics) / COLUMN_COUNT)
     figure = plt.figure(figsize=(11, 0.4 + 2.3 * row_count), layout="constrained")
     for index, (name, values) in enumerate(metrics.items(), 1):
@@ -91,6 +97,8 @@ def _plot_metrics(result: Result) -> Figure:
             row_count, COLUMN_COUNT, index, sharex=next(iter(figure.axes), None)
         )
         _draw_curve(ax, timesteps, values, label="training")
+        for returns in agent_returns[1:] if name == AGENTS_PANEL else ():
+            _draw_curve(ax, timesteps, returns)
         _style_axes(ax, is_last_row=index > len(metrics) - COLUMN_COUNT)
         ax.set_title(name.replace("_", " "), fontsize="medium")
         if name == "explained_variance":
