@@ -58,7 +58,8 @@ def collect_rollout(
     obs_size = sum(x.size for x in jax.tree.leaves(workers.episode.obs)) // len(
         workers.episode_start
     )
-    if obs_size > MAX_PREDRAWN_SIZE and not workers.memory:
+    has_critic_inputs = not context.task.env.defers_world_state
+    if obs_size > MAX_PREDRAWN_SIZE and not workers.memory and has_critic_inputs:
         create_policy_step = create_policy_step or _create_xla_policy_step
     scan_env_steps: Callable[..., PyTree] = rollout.scan_env_steps
     estimate_values = rollout.estimate_values

@@ -47,6 +47,8 @@ def check_networks(state: State, config: Config, target: Target) -> None:
     for name, values in supported.items():
         if getattr(config, name) not in values:
             raise UnsupportedError(f"the kernels need {name}={' or '.join(map(repr, values))}")
+    if config.centralized_critic and Context.from_config(config).task.env.defers_world_state:
+        raise UnsupportedError("the world state of this many agents is gathered in chunks")
     _check_layers(state.policy, MAX_WIDTH, MAX_INPUTS)
     _check_limit("actor outputs", get_head_shapes(state.policy, 1)[0].size, MAX_HEAD_OUTPUTS)
     _check_limit("steps in a rollout", _count_samples(config), MAX_ROLLOUT_SIZE)
