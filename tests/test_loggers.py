@@ -59,6 +59,47 @@ def test_a_second_run_in_one_tensorboard_directory_keeps_the_first(tmp_path, tra
         np.testing.assert_allclose(logged, get_points(result, "value_loss"), rtol=1e-6)
 
 
+SHORT_CONFIG = CONFIG.replace(total_timesteps=6 * ROLLOUT_SIZE)
+
+
+def assert_curve(directory, result):
+    logged = read_events(directory)["value_loss"]
+    np.testing.assert_allclose(logged, get_points(result, "value_loss"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("case", ["finished", "killed", "other release", "second run"])
+def test_an_extended_run_continues_its_tensorboard_curve(tmp_path, trained, case):
+    board, checkpoint = tmp_path / "board", tmp_path / "checkpoint.safetensors"
+    if case == "second run":
+        ppo.run(KEY, CONFIG, callbacks=ppo.TensorBoard(board))
+    ppo.run(KEY, SHORT_CONFIG, directory=tmp_path, **stop_after(3))
+    early = checkpoint.read_bytes()
+    ppo.run(KEY, SHORT_CONFIG, directory=tmp_path, callbacks=ppo.TensorBoard(board))
+    if case == "killed":
+        checkpoint.write_bytes(early)
+        (file,) = board.glob("*tfevents*")
+        file.write_bytes(file.read_bytes()[:-9])
+    elif case == "other release":
+        (board / loggers.RUN_ID_FILE).write_text("0123abcd")
+    directories = [board, *board.glob("run-*")]
+    config = SHORT_CONFIG.replace(total_timesteps=9 * ROLLOUT_SIZE)
+    extended = ppo.run(KEY, config, directory=tmp_path, callbacks=ppo.TensorBoard(board))
+    assert [board, *board.glob("run-*")] == directories
+    assert_curve(directories[-1], extended)
+    if case == "second run":
+        assert_curve(board, trained)
+
+
+@pytest.mark.parametrize("configs", [(CONFIG, SHORT_CONFIG), (SHORT_CONFIG, CONFIG)])
+@pytest.mark.parametrize("callback_every", [1, 6])
+def test_a_new_run_of_another_length_keeps_the_first_curve(tmp_path, configs, callback_every):
+    options = {"callbacks": ppo.TensorBoard(tmp_path), "callback_every": callback_every}
+    first, second = (ppo.run(KEY, config, **options) for config in configs)
+    (subdirectory,) = tmp_path.glob("run-*")
+    assert_curve(tmp_path, first)
+    assert_curve(subdirectory, second)
+
+
 def test_a_long_run_is_averaged_with_every_episode_counted_once(tmp_path, trained, monkeypatch):
     monkeypatch.setattr(loggers, "MAX_POINTS", 3)
     callbacks = [ppo.TensorBoard(tmp_path), lambda result: result.state.update == 10]
@@ -182,6 +223,15 @@ def test_a_resumed_wandb_run_continues_after_its_last_point(wandb_run):
     assert steps == [11 * ROLLOUT_SIZE, 12 * ROLLOUT_SIZE]
     ppo.run(KEY, CONFIG, callbacks=ppo.WandB())
     assert wandb_run.log.call_count == 2 + 12
+
+
+def test_an_extended_run_continues_its_curve_in_an_open_wandb_run(wandb_run, tmp_path):
+    wandb_run.log.side_effect = lambda _, step, commit: wandb_run.configure_mock(step=step + 1)
+    for config in (SHORT_CONFIG, CONFIG):
+        ppo.run(KEY, config, directory=tmp_path, callbacks=ppo.WandB())
+    steps = [logged.kwargs["step"] for logged in wandb_run.log.call_args_list]
+    assert steps == [update * ROLLOUT_SIZE for update in range(1, 13)]
+    assert wandb_run.config.update.call_args.args == ({"total_timesteps": 12 * ROLLOUT_SIZE},)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import importlib
 import io
+import itertools
 import json
 import math
 import sys
@@ -19,7 +20,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -35,6 +36,7 @@ from purejaxppo.runtime.files import (
 )
 from purejaxppo.runtime.fingerprints import compute_fingerprint
 from purejaxppo.runtime.identity import describe_config
+from purejaxppo.runtime.log_history import EVENT_FILE_PATTERN, Scalar, measure_overlap, read_scalars
 from purejaxppo.runtime.user_code import trace_user_code
 
 # Updates can come faster than these libraries take points, and neither plots many more.
@@ -44,6 +46,16 @@ RUN_ID_FILE = ".purejaxppo-run-id"
 
 type WritePoint = Callable[[int, dict[str, float]], None]
 """Logs scalars by name at a number of timesteps."""
+
+
+class RunId(NamedTuple):
+    """The run that owns a TensorBoard directory, as stored in its `RUN_ID_FILE`."""
+
+    digest: str
+    num_updates: int
+
+    def encode(self) -> bytes:
+        return f"{self.digest} {self.num_updates}".encode()
 
 
 class CSV:
@@ -138,7 +150,8 @@ class TensorBoard(Dashboard):
     """A callback for `run` that writes TensorBoard event files.
 
     Args:
-        directory: Where to write. If it holds another run, this one gets a subdirectory.
+        directory: Where to write. A resumed or extended run continues its curves. If it holds
+            another run, this one gets a subdirectory.
 
     Raises:
         ModuleNotFoundError: If the `tensorboard` extra is not installed.
@@ -154,24 +167,32 @@ class TensorBoard(Dashboard):
             for name, value in scalars.items():
                 writer.add_scalar(name, value, timesteps)
 
-        directory = self._claim_directory(_compute_run_id(result, config))
+        directory = self._claim_directory(result, config)
         # The suffix keeps a restart within the same second from overwriting the earlier file.
-        suffix = f".{len(list(directory.glob('*tfevents*'))):04d}"
+        suffix = f".{len(list(directory.glob(EVENT_FILE_PATTERN))):04d}"
         with self._library.SummaryWriter(
             str(directory), purge_step=0, flush_secs=5, filename_suffix=suffix
         ) as writer:
             yield write_point
 
-    def _claim_directory(self, run_id: str) -> Path:
+    def _claim_directory(self, result: Result, config: Config) -> Path:
         """Return a directory with no other run's events, since `purge_step` would hide them."""
-        self.directory.mkdir(parents=True, exist_ok=True)
-        id_file = self.directory / RUN_ID_FILE
-        if not any(self.directory.glob("*tfevents*")):
-            # Exclusive creation, so that only one of several concurrent runs succeeds.
-            with contextlib.suppress(FileExistsError), id_file.open("xb") as file:
-                file.write(run_id.encode())
-        is_owner = id_file.exists() and id_file.read_bytes() == run_id.encode()
-        return self.directory if is_owner else self.directory / f"run-{run_id}"
+        run_id = RunId(_compute_run_digest(result, config), config.num_updates)
+        for directory in (self.directory, *sorted(self.directory.glob("run-*/"))):
+            if _is_continued(directory, run_id, result):
+                write_atomically(directory / RUN_ID_FILE, run_id.encode())
+                return directory
+        for index in itertools.count():
+            suffix = f"-{index}" if index > 1 else ""
+            directory = self.directory / f"run-{run_id.digest}{suffix}" if index else self.directory
+            if not any(directory.glob(EVENT_FILE_PATTERN)):
+                directory.mkdir(parents=True, exist_ok=True)
+                # Exclusive creation, so that only one of several concurrent runs succeeds.
+                with contextlib.suppress(FileExistsError):
+                    with (directory / RUN_ID_FILE).open("xb") as file:
+                        file.write(run_id.encode())
+                    break
+        return directory
 
 
 class WandB(Dashboard):
@@ -185,7 +206,10 @@ class WandB(Dashboard):
         ModuleNotFoundError: If the `wandb` extra is not installed.
     """
 
-    _used_runs: ClassVar[weakref.WeakSet[object]] = weakref.WeakSet()
+    # For each open W&B run, the history that the last call of `run` left in it.
+    _histories: ClassVar[weakref.WeakKeyDictionary[object, list[Scalar]]] = (
+        weakref.WeakKeyDictionary()
+    )
 
     def __init__(self, **options: object) -> None:
         self._library = _import_extra("wandb", "wandb")
@@ -196,15 +220,21 @@ class WandB(Dashboard):
         outer_exception = sys.exception()  # set if `run` was called in an except block
         is_owner = self._library.run is None
         run = self._library.run or self._library.init(**self.options)
-        is_resuming = run.resumed and run not in self._used_runs
-        self._used_runs.add(run)
-        resumed_timesteps = run.summary.get("timesteps", run.step - 1) if is_resuming else 0
+        if (previous := self._histories.get(run)) is None:
+            is_resuming = run.resumed
+            resumed_timesteps = run.summary.get("timesteps", run.step - 1) if is_resuming else 0
+        else:
+            is_resuming = measure_overlap(previous, result.metrics).is_complete
+            resumed_timesteps = previous[-1].timesteps if is_resuming else 0
+        history = self._histories[run] = []
         # W&B drops a step below `run.step`, so steps continue from there, and the charts use
         # `timesteps` as their x-axis.
         step_offset = max(run.step - 1 - resumed_timesteps, 0)
         fields = _to_json(vars(config))
         run.config.setdefaults(fields)
-        if step_offset and not is_resuming:
+        if is_resuming:
+            run.config.update({"total_timesteps": config.total_timesteps}, allow_val_change=True)
+        elif step_offset:
             run.config.setdefaults({f"config_from_step_{run.step}": fields})
 
         @functools.cache
@@ -213,6 +243,7 @@ class WandB(Dashboard):
                 run.define_metric(name, step_metric="timesteps")
 
         def write_point(timesteps: int, scalars: dict[str, float]) -> None:
+            history.extend(Scalar(name, timesteps, value) for name, value in scalars.items())
             if timesteps > resumed_timesteps:
                 for name in scalars:
                     define_metric(name)
@@ -225,10 +256,24 @@ class WandB(Dashboard):
             run.finish(exit_code=int(sys.exception() not in (None, outer_exception)))
 
 
-def _compute_run_id(result: Result, config: Config) -> str:
-    """Hash the seeds, the config and its traced code, which a resumed run shares."""
+def _is_continued(directory: Path, run_id: RunId, result: Result) -> bool:
+    """Whether `directory` holds the events of the run that `result` resumes or extends."""
+    id_file = directory / RUN_ID_FILE
+    owner = id_file.read_bytes() if id_file.exists() else b""
+    if owner == run_id.encode():
+        return True
+    overlap = measure_overlap(read_scalars(directory), result.metrics)
+    # A killed run has logged updates after its checkpoint, which its extension does not reproduce.
+    # One equal update proves nothing: a new run of another length has it too.
+    digest, _, num_updates = owner.partition(b" ")
+    is_longer = digest == run_id.digest.encode() and int(num_updates or 0) < run_id.num_updates
+    return overlap.is_complete or (is_longer and overlap.update_count > 1)
+
+
+def _compute_run_digest(result: Result, config: Config) -> str:
+    """Hash the seeds, the config and its traced code, which a resumed or extended run shares."""
     seeds = np.asarray(result.state.seed).tolist()
-    parts = [seeds, config.num_updates, describe_config(config), trace_user_code(config)]
+    parts = [seeds, describe_config(config), trace_user_code(config)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
 
 
