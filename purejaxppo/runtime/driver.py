@@ -16,6 +16,7 @@ import numpy as np
 from purejaxppo.algorithm.metrics import Metrics
 from purejaxppo.algorithm.state import Result, State
 from purejaxppo.distributed import all_gather, to_local
+from purejaxppo.runtime.callbacks import is_stop_request
 from purejaxppo.runtime.progress import Progress
 from purejaxppo.runtime.signals import DeferredSignals
 
@@ -150,12 +151,10 @@ def _run_callbacks(
 ) -> tuple[bool, BaseException | None]:
     """Return whether to stop, and any error, which must not be raised until the run is saved."""
     try:
-        values = [callback(result) for callback in callbacks]
+        requests = [is_stop_request(callback(result), result) for callback in callbacks]
     except (Exception, SystemExit) as error:
         return False, error
-    # Only a boolean counts, so that `lambda result: file.write(...)` does not end the run.
-    booleans = (x for x in values if isinstance(x, bool) or getattr(x, "dtype", "") == "bool")
-    return any(np.asarray(boolean).all() for boolean in booleans), None
+    return any(requests), None
 
 
 class _History:
