@@ -85,6 +85,18 @@ def test_failures_count_against_a_setting():
     assert swept.best.learning_rate == 0.2
 
 
+def test_a_higher_rung_counts_only_among_settings_that_failed_equally():
+    scores = [[NAN, NAN, NAN], [NAN, 1, 1], [NAN, 0, 0], [5, 5, 5], [2, 2, 2]]
+    swept = dataclasses.replace(create_sweep(scores), rungs=[2, 0, 2, 0, 1])
+    assert swept.ranking == [4, 3, 2, 1, 0]
+
+
+def test_a_retrained_score_stays_with_its_setting_under_another_ranking():
+    retrained = create_sweep([[7, 7]], values=[0.1])
+    swept = dataclasses.replace(create_sweep([[8, 8], [NAN, NAN]]), retrained=retrained)
+    np.testing.assert_array_equal(swept.table()["retrained"], [NAN, 7])
+
+
 @pytest.mark.parametrize(("diverged", "cause"), [(True, "in update 3"), (False, "no episode")])
 def test_nothing_is_best_if_every_run_failed(diverged, cause):
     swept = create_sweep([[NAN, NAN]], [create_result([[NAN], [NAN]], [False, diverged])])

@@ -15,7 +15,10 @@ from test_sweeps import read_files
 import purejaxppo as ppo
 from purejaxppo.maths.statistics import bootstrap_interval, estimate_improvement
 from purejaxppo.sweeps import trainer
+from purejaxppo.sweeps.labels import label_settings
+from purejaxppo.sweeps.ranking import rank_candidates
 from purejaxppo.sweeps.search import create_search
+from purejaxppo.sweeps.tables import format_value
 
 NAN = np.nan
 KEY = jax.random.key(0)
@@ -199,6 +202,46 @@ def test_halving_and_retraining_keep_a_candidate_s_environments_together():
     assert result.rungs == [0, 1, 0] * 2
     assert result.retrained.scores[:, 0].tolist() == [4, 400]
     np.testing.assert_array_equal(result.aggregate_scores()["retrained"], [1, NAN, NAN])
+
+
+class NamedWage(Wage):
+    """Its instances have one `__name__` and one repr, as closures and Gymnasium's objects do."""
+
+    __name__ = "make_env"
+
+    def __init__(self, reward):
+        self.default_params = Params(reward=reward)
+
+    def __repr__(self):
+        return "NamedWage"
+
+
+def test_environments_with_one_name_stay_apart_in_a_directory(tmp_path):
+    grid = {"env": [NamedWage(1.0), NamedWage(-100.0)], "env_params.max_steps_in_episode": [2, 4]}
+    result = sweep(grid=grid, directory=tmp_path, retrain=1, eval_episodes=0)
+    assert result.candidates == [[0, 2], [1, 3]]
+    assert result.table()["env"].tolist() == ["make_env #1", "make_env #2"] * 2
+    assert result.table()["retrained"][:2].tolist() == [2, -200]
+    assert result.settings[2]["env"] is grid["env"][1]
+    assert_same_sweep(ppo.load_sweep(tmp_path), result)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [lambda: 1, lambda: 2],
+        [{"gamma": lambda: 1}, {"gamma": lambda: 2}],
+        [{"g": np.float32(9.80001)}, {"g": np.float32(9.80002)}],
+        [np.zeros(2000), np.eye(1, 2000, 1000)[0]],
+        [jax.random.key(0), jax.random.key(1)],
+    ],
+    ids=["functions", "nested functions", "close numbers", "long arrays", "keys"],
+)
+def test_values_with_one_text_are_separate_candidates_after_saving(values):
+    settings = [{"env": env, "field": value} for env in ENVS for value in values]
+    saved = json.loads(json.dumps(label_settings(settings), default=format_value))
+    scores = np.array([[1.0], [2], [10], [20]])
+    assert rank_candidates(settings, scores) == rank_candidates(saved, scores) == [[1, 3], [0, 2]]
 
 
 def test_the_best_settings_are_retrained_on_fresh_seeds(tmp_path):

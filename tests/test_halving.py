@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scheduler_problem import assert_same_sweep, interrupt_sweep
@@ -124,6 +125,22 @@ def test_variants_that_stopped_at_different_rungs_are_not_compared():
     with pytest.raises(ValueError, match="different rungs"):
         result.compare_variants("1", "4")
     assert "probability" not in "".join(describe_sweep(result))
+
+
+def test_a_finalist_that_diverges_ranks_below_the_settings_that_stopped(tmp_path):
+    # The learning rate becomes NaN after the first rung, in which the highest reward wins.
+    schedules = {"learning_rate": lambda progress: jnp.where(progress > 0.5, jnp.nan, 1.0)}
+    result = halve(
+        config=NINE_UPDATES.replace(schedules=schedules),
+        grid=None,
+        variants={str(x): {"env_params.reward": x} for x in (1.0, 2.0, 3.0)},
+        scheduler=ppo.SuccessiveHalving(num_rungs=2),
+        directory=tmp_path,
+    )
+    np.testing.assert_array_equal(result.scores[:, 0], [4, 8, np.nan])
+    assert result.ranking == ppo.load_sweep(tmp_path).ranking == [1, 0, 2]
+    assert result.best.env_params["reward"] == 2
+    assert "probability that 2.0 beats 1.0: 1.00" in describe_sweep(result)[1]
 
 
 def test_a_range_in_a_variant_is_named():

@@ -36,10 +36,13 @@ def describe_evaluation(evaluation: Evaluation) -> list[str]:
 def describe_sweep(sweep: SweepResult) -> list[str]:
     """Return the tables, the best variant's lead over the others, and the best setting."""
     lines, best = [sweep.format_tables()], describe_best_setting(sweep)
-    # Only variants that reached the last rung have comparable scores.
-    finished = [i for i in sweep.ranking if not sweep.rungs or sweep.rungs[i] == max(sweep.rungs)]
-    names = dict.fromkeys(str(sweep.settings[index].get(VARIANT)) for index in finished)
-    first, *others = names
+    rung_by_variant: dict[str, int] = {}
+    for index in sweep.ranking:
+        rung = sweep.rungs[index] if sweep.rungs else 0
+        rung_by_variant.setdefault(str(sweep.settings[index].get(VARIANT)), rung)
+    # Only variants whose best settings stopped at the same rung have comparable scores.
+    first, *others = rung_by_variant
+    others = [name for name in others if rung_by_variant[name] == rung_by_variant[first]]
     for other in others[:MAX_RUNS_LISTED] if sweep.scores.shape[1] > 1 else ():
         probability, low, high = sweep.compare_variants(first, other)
         interval = f"{CONFIDENCE:.0%} interval {low:.2f} to {high:.2f}"

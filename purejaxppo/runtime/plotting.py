@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from purejaxppo.algorithm.state import Result
 from purejaxppo.maths.statistics import CONFIDENCE, bootstrap_interval, interquartile_mean
 from purejaxppo.runtime.encoding import MissingObject
+from purejaxppo.runtime.fingerprints import get_name
 
 try:
     import matplotlib.pyplot as plt
@@ -207,7 +208,7 @@ def _format_title(results: Sequence[Result]) -> str:
 def _get_env_name(env: object) -> str:
     if isinstance(env, MissingObject):  # a file holds only the class name of a custom environment
         return env._name
-    return env if isinstance(env, str) else str(getattr(env, "name", type(env).__name__))
+    return env if isinstance(env, str) else str(getattr(env, "name", get_name(env)))
 
 
 def _format_failures(results: Sequence[Result]) -> str:

@@ -8,9 +8,9 @@ import numpy as np
 
 from purejaxppo.config.checks import check_integer
 from purejaxppo.config.pytree import Config
-from purejaxppo.sweeps.ranking import group_settings, rank_candidates
+from purejaxppo.sweeps.ranking import get_candidate_key, group_settings, rank_candidates
 from purejaxppo.sweeps.scores import SCHEDULER_WINDOW, average_last_episodes, sign_scores
-from purejaxppo.sweeps.search import VARIANT, Search, drop_env
+from purejaxppo.sweeps.search import VARIANT, Search
 from purejaxppo.sweeps.trainer import Trainer
 
 MAX_RUNGS = 32
@@ -105,4 +105,4 @@ def _list_brackets(search: Search) -> list[list[int]]:
 
 
 def _count_candidates(search: Search, indices: list[int]) -> int:
-    return len({repr(drop_env(search.settings[index])) for index in indices})
+    return len({get_candidate_key(search.settings[index]) for index in indices})

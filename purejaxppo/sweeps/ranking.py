@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from purejaxppo.maths.statistics import interquartile_mean
+from purejaxppo.sweeps.labels import create_value_key
 from purejaxppo.sweeps.search import ENV, Setting, drop_env
 
 
@@ -21,8 +22,12 @@ def group_settings(
     return list(groups.values())
 
 
-def get_env_key(setting: Setting) -> str:
-    return repr(setting.get(ENV))  # a grid's values need not be hashable
+def get_env_key(setting: Setting) -> Hashable:
+    return create_value_key(setting.get(ENV))
+
+
+def get_candidate_key(setting: Setting) -> Hashable:
+    return create_value_key(drop_env(setting))
 
 
 def has_several_envs(settings: Sequence[Setting]) -> bool:
@@ -49,17 +54,20 @@ def rank_candidates(
 ) -> list[list[int]]:
     """Return each candidate's settings, best candidate first.
 
-    The order is by the rung reached, then the IQM, then fewer failures, then the mean.
+    The order is by the rung reached, then the IQM, then fewer failures, then the mean. Candidates
+    whose IQM is a failure come last, whatever their rung, by their number of failures.
     """
     if has_several_envs(settings):
-        candidates = group_settings(settings, lambda setting: repr(drop_env(setting)))
+        candidates = group_settings(settings, get_candidate_key)
         scores = normalize_scores(settings, scores)
         keys = np.stack([_compute_sort_keys(scores[x].ravel()) for x in candidates], -1)
     else:
         candidates = [[index] for index in range(len(settings))]
         keys = _compute_sort_keys(scores)
     reached = np.array([rungs[indices[0]] if rungs else 0 for indices in candidates])
-    return [candidates[index] for index in np.lexsort((*keys, -reached))]
+    _, failure_counts, negated_iqms = keys
+    penalties = np.where(np.isposinf(negated_iqms), failure_counts, 0)
+    return [candidates[index] for index in np.lexsort((*keys, -reached, penalties))]
 
 
 def _compute_sort_keys(scores: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from purejaxppo.maths.statistics import (
     interquartile_mean,
 )
 from purejaxppo.support.names import describe_unknown_name
+from purejaxppo.sweeps.labels import create_value_key, label_settings
 from purejaxppo.sweeps.lineage import Lineage, create_replay_config, trace_ancestors
 from purejaxppo.sweeps.ranking import (
     get_env_key,
@@ -113,7 +114,7 @@ class SweepResult:
         for indices in self.candidates:
             low, high = bootstrap_interval(scores[None, indices])[:, 0].tolist()
             iqm = float(interquartile_mean(scores[indices].ravel()))
-            row = drop_env(self.settings[indices[0]]) | {"iqm": iqm, "ci_low": low, "ci_high": high}
+            row = drop_env(self._labels[indices[0]]) | {"iqm": iqm, "ci_low": low, "ci_high": high}
             if self.retrained:
                 row["retrained"] = float(interquartile_mean(retrained[indices].ravel()))
             rows.append(row | {"runs": scores[indices].size})
@@ -202,12 +203,12 @@ class SweepResult:
         from purejaxppo.runtime.plotting import draw_comparison
 
         if ax is None and has_several_envs(self.settings):
-            labels = [drop_env(self.settings[indices[0]]) for indices in self.candidates]
+            labels = [drop_env(self._labels[indices[0]]) for indices in self.candidates]
             ranks = {i: rank for rank, indices in enumerate(self.candidates) for i in indices}
             envs = group_settings(self.settings, get_env_key)
             panels = [{ranks[index]: self.results[index] for index in indices} for indices in envs]
         else:
-            labels = [self.settings[index] for index in self.ranking]
+            labels = [self._labels[index] for index in self.ranking]
             panels = [{rank: self.results[index] for rank, index in enumerate(self.ranking)}]
         name, _ = parse_metric(self.metric)
         return draw_comparison(list(map(format_setting, labels)), panels, name, ax)
@@ -236,6 +237,10 @@ class SweepResult:
         progress = f" ({text})" if (text := self.describe_progress()) else ""
         return f"Sweep ranked by {self.metric}{progress}\n{self.format_tables()}"
 
+    @functools.cached_property
+    def _labels(self) -> list[Setting]:
+        return label_settings(self.settings)
+
     @property
     def _signed_scores(self) -> np.ndarray:
         return sign_scores(self.scores, self.metric)
@@ -245,7 +250,15 @@ class SweepResult:
         """Signed scores [settings, fresh seeds]; NaN for a setting that was not retrained."""
         fresh = self.retrained._signed_scores if self.retrained else np.empty((0, 1))
         scores = np.full((len(self.settings), fresh.shape[1]), np.nan)
-        scores[self.ranking[: len(fresh)]] = fresh
+        # By value, since a directory keeps the selection of the release that ranked it.
+        unmatched = {index: create_value_key(self._labels[index]) for index in self.ranking}
+        for setting, row in zip(
+            self.retrained.settings if self.retrained else (), fresh, strict=True
+        ):
+            key = create_value_key(setting)
+            index = next(index for index in unmatched if unmatched[index] == key)
+            scores[index] = row
+            del unmatched[index]
         return scores
 
     def _require_rounds(self) -> Lineage:
@@ -254,7 +267,7 @@ class SweepResult:
         return self.rounds
 
     def _get_setting_columns(self) -> dict[str, np.ndarray]:
-        return {"setting": np.arange(len(self.settings))} | Table.from_rows(self.settings)
+        return {"setting": np.arange(len(self.settings))} | Table.from_rows(self._labels)
 
 
 def attach_lineage(result: SweepResult, lineage: Lineage | None) -> SweepResult:

@@ -25,6 +25,7 @@ from purejaxppo.runtime.files import (
 from purejaxppo.runtime.fingerprints import Fingerprint, list_differences
 from purejaxppo.runtime.identity import Identity
 from purejaxppo.sweeps.batching import Checkpoint
+from purejaxppo.sweeps.labels import label_settings
 from purejaxppo.sweeps.lineage import Lineage, Round, truncate_rounds
 from purejaxppo.sweeps.result import SweepResult, attach_lineage
 from purejaxppo.sweeps.scores import score_runs
@@ -63,7 +64,8 @@ class SweepDirectory(RunDirectory):
         identities: list[Identity],
     ) -> None:
         super().__init__(path)
-        self._manifest = Manifest(search.settings, metric, None, fingerprint, search.variants)
+        settings = label_settings(search.settings)
+        self._manifest = Manifest(settings, metric, None, fingerprint, search.variants)
         self._names = _list_file_names(search.settings)
         self._identities = identities
         self._is_marked_unfinished = False

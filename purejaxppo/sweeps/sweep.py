@@ -17,6 +17,7 @@ from purejaxppo.runtime.progress import Progress
 from purejaxppo.support.host_errors import restore_host_errors
 from purejaxppo.support.trees import is_traced
 from purejaxppo.sweeps.halving import SuccessiveHalving
+from purejaxppo.sweeps.labels import label_settings
 from purejaxppo.sweeps.pbt import PBT
 from purejaxppo.sweeps.result import SweepResult
 from purejaxppo.sweeps.scores import check_metric
@@ -125,7 +126,8 @@ def _retrain_best(
 ) -> SweepResult:
     """Return `result` with its best `count` candidates retrained on the seeds of `rng`."""
     indices = [index for candidate in result.candidates[:count] for index in candidate]
-    settings, configs = [result.settings[i] for i in indices], [result.configs[i] for i in indices]
+    labelled = label_settings(result.settings)  # a subset would be numbered differently
+    settings, configs = [labelled[i] for i in indices], [result.configs[i] for i in indices]
     search = Search({}, result.variants, None, settings, configs)
     options.progress.write(f"retraining {len(indices)} settings on {seed_count} fresh seeds")
     # Another metric or budget may select other settings, whose runs must not overwrite these.
