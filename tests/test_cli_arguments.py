@@ -15,6 +15,7 @@ from purejaxppo.cli.commands import build_config, build_grid
 from purejaxppo.cli.schema import COMMAND_OPTIONS
 from purejaxppo.cli.values import UsageError
 from purejaxppo.config.fields import Settings
+from purejaxppo.sweeps.search import apply_setting
 
 FILE = """# Pendel, größer
 env = "Pendulum-v1"
@@ -188,3 +189,57 @@ def test_a_grid_flag_overrides_the_files_entry_and_keeps_the_others(tmp_path):
     (tmp_path / "b.toml").write_text("[grid]\nlearning-rate = [1, 2]\ngamma = [0.5]")
     options = parse_options("sweep CartPole-v1 --config b.toml --grid learning_rate=3")
     assert build_grid(options) == {"gamma": [0.5], "learning_rate": [3]}
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ('["9,8", "12,5"]', ["9,8", "12,5"]),
+        ('"9,8"', ["9,8"]),
+        ('["", 1]', ["", 1]),
+        ('[["9,8"], ["1e-3"], "1e-3"]', [["9,8"], ["1e-3"], 1e-3]),
+        ('["a:b", "a]", "it\'s"]', ["a:b", "a]", "it's"]),
+        ("[{g = 1, m = 2}, {g = 3}]", [{"g": 1, "m": 2}, {"g": 3}]),
+    ],
+)
+def test_each_item_of_a_files_grid_is_one_value(entry, expected, tmp_path):
+    (tmp_path / "b.toml").write_text(f"[grid]\nenv_params.g = {entry}")
+    assert build_grid(parse_options("sweep --config b.toml")) == {"env_params.g": expected}
+
+
+def test_a_quoted_item_of_a_grid_flag_is_one_value():
+    options = parse_options("""sweep --grid 'env_params.g="9,8","12,5"' env=a:b,c""")
+    assert build_grid(options) == {"env_params.g": ["9,8", "12,5"], "env": ["a:b", "c"]}
+
+
+@pytest.mark.parametrize("value", ["9,8", ["9,8", "1"], {"x": 1}])
+def test_text_is_refused_for_a_number_in_env_params(value):
+    with pytest.raises(TypeError, match=r"env_params\['g'\] must be a number"):
+        apply_setting(ppo.Config("Pendulum-v1"), {"env_params.g": value})
+
+
+@pytest.mark.parametrize("values", ["1,000", "0,05"])
+def test_a_comma_inside_a_number_is_refused(values):
+    with pytest.raises(UsageError, match=f"{values} is ambiguous"):
+        build_grid(parse_options(f"sweep --grid env_params.g={values}"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('out = ["a", "b"]', "out takes one value"),
+        ("metric = true", "metric takes a value, not true"),
+        ("[grid]\nvf-coef = [1]\nvf_coef = [2]", r"\[grid\] sets vf_coef twice"),
+        ("[variants.a]\nvf-coef = 1\nvf_coef = 2", r"\[variants.a\] sets vf_coef twice"),
+        ('[variants.a]\nenv_params.g = 1\n"env_params.g" = 2', "sets env_params.g twice"),
+    ],
+)
+def test_a_file_entry_that_would_be_misread_is_refused(content, message, tmp_path):
+    (tmp_path / "b.toml").write_text(content)
+    with pytest.raises(UsageError, match=message):
+        parse_options("sweep --config b.toml")
+
+
+def test_a_variant_may_be_named_none():
+    options = parse_options("sweep --variant none clip_eps=none")
+    assert options.overrides["variants"] == {"none": {"clip_eps": None}}

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -16,6 +16,7 @@ from purejaxppo.cli.schema import COMMAND_OPTIONS, ConfigFlags, Experiment, Swee
 from purejaxppo.cli.values import (
     UsageError,
     Value,
+    normalize_names,
     parse_pairs,
     parse_value,
     parse_variants,
@@ -28,6 +29,7 @@ from purejaxppo.support.names import describe_unknown_name
 
 DESCRIPTION = "PPO in JAX. Add --help to a command for its options, --traceback to trace an error."
 FLAG_FIELDS = [field.name for field in dataclasses.fields(ConfigFlags)]
+BOOLEAN_OPTIONS = [field.name for field in dataclasses.fields(Sweep) if field.type is bool]
 SWEEP_TABLES = ("grid", "variants", "scheduler_options")
 TABLES = ("env_params", "log_info", *SWEEP_TABLES)
 
@@ -70,8 +72,13 @@ def merge_overrides(
 def _parse_flags(command: str, args: list[str]) -> object:
     registry = ConstructorRegistry()
     registry.primitive_rule(_create_scalar_spec)
-    # tyro accepts only Python's spelling of None.
-    args = [re.sub(r"(?i)(?<![^=])none$", "None", arg) for arg in args]
+    # tyro accepts only Python's spelling of None. A variant's name keeps its own.
+    args = [
+        arg
+        if previous in ("--variant", "--variants")
+        else re.sub(r"(?i)(?<![^=])none$", "None", arg)
+        for previous, arg in zip(["", *args], args, strict=False)
+    ]
     stderr, see_help = io.StringIO(), f"see purejaxppo {command} --help"
     try:
         with contextlib.redirect_stderr(stderr):
@@ -162,32 +169,44 @@ def _read_config_file(options_type: type, path: Path) -> tuple[dict[str, Value],
             syntax = f"{name} = VALUE" if isinstance(value, dict) else f"a table, [{name}]"
             raise UsageError(f"{path}: write {name} as {syntax}")
         if name == "grid":
-            overrides[name] = parse_pairs(name, [_list_grid_tokens(value)])
+            overrides[name] = normalize_names(_list_grid_entries(value), f"{path}: [grid]")
         elif name == "variants" and isinstance(value, dict):
-            overrides[name] = {key: _flatten_env_params(item) for key, item in value.items()}
+            overrides[name] = {
+                key: _flatten_env_params(item, f"{path}: [variants.{key}]")
+                for key, item in value.items()
+            }
         elif name in ("env", *FLAG_FIELDS, *TABLES):
             overrides[name] = value
+        elif isinstance(value, list):
+            raise UsageError(f"{path}: {name} takes one value, not the list {value}")
         elif isinstance(value, bool):
+            if name not in BOOLEAN_OPTIONS:
+                raise UsageError(f"{path}: {name} takes a value, not {str(value).lower()}")
             flags.append(to_flag(name if value else f"no_{name}"))
         else:
             flags.append(f"{to_flag(name)}={value}")
     return overrides, flags
 
 
-def _flatten_env_params(variant: Value) -> Value:
+def _flatten_env_params(variant: Value, source: str) -> Value:
     """TOML reads `env_params.g = 12` as a table, which would replace the config's `env_params`."""
     if not isinstance(variant, dict):
         return variant
-    fields = {name.replace("-", "_"): value for name, value in variant.items()}
+    fields = normalize_names(variant.items(), source)
     if not isinstance(params := fields.get("env_params"), dict):
         return fields
     del fields["env_params"]
-    return fields | {f"env_params.{name}": value for name, value in params.items()}
+    dotted = ((f"env_params.{name}", value) for name, value in params.items())
+    return normalize_names([*fields.items(), *dotted], source)
 
 
-def _list_grid_tokens(value: Value, path: tuple[str, ...] = ()) -> list[str]:
-    """Write a nested table as the NAME=VALUES tokens of --grid."""
+def _list_grid_entries(value: Value, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Value]]:
+    """Yield each dotted name of a nested table, with the text of its range or its values."""
     if isinstance(value, dict):
-        return [token for key in value for token in _list_grid_tokens(value[key], (*path, key))]
-    items = value if isinstance(value, list) else [value]
-    return [f"{'.'.join(path)}={','.join(map(str, items))}"]
+        for key, item in value.items():
+            yield from _list_grid_entries(item, (*path, key))
+    elif isinstance(value, str) and ":" in value:
+        yield ".".join(path), value
+    else:
+        items = value if isinstance(value, list) else [value]
+        yield ".".join(path), [parse_value(x) if isinstance(x, str) else x for x in items]

@@ -175,7 +175,7 @@ def build_config(options: schema.Experiment, **defaults: int) -> ppo.Config:
 def build_grid(options: schema.Sweep) -> dict[str, list[Value] | ppo.Uniform]:
     """Parse the grid's entries into lists of values and ranges."""
     grid = options.overrides.get("grid", {})
-    return {name: _parse_range(x) if ":" in x else parse_list(x) for name, x in grid.items()}
+    return {name: _parse_grid_entry(name, entry) for name, entry in grid.items()}
 
 
 def should_split_networks(options: schema.Train, config: ppo.Config) -> bool:
@@ -241,6 +241,13 @@ def _choose_directory(options: schema.Experiment, config: ppo.Config) -> Path | 
     if distributed.is_writer():
         print(f"to resume this later, add --out {directory}", file=sys.stderr)
     return directory
+
+
+def _parse_grid_entry(name: str, entry: str | list[Value]) -> list[Value] | ppo.Uniform:
+    """`entry` is the text of a flag or of a range, or a config file's list."""
+    if isinstance(entry, list):
+        return entry
+    return _parse_range(entry) if ":" in entry and name != "env" else parse_list(entry)
 
 
 def _parse_range(text: str) -> ppo.Uniform:

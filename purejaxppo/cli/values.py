@@ -1,6 +1,8 @@
 """Parses values from the command line and from a TOML file."""
 
 import contextlib
+import itertools
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,19 +28,25 @@ def parse_value(text: str) -> Value:
 
 
 def parse_list(text: str) -> list[Value]:
-    """Parse comma-separated values; a comma inside brackets belongs to a nested list."""
+    """Parse comma-separated values; a comma inside brackets or quotes does not separate them."""
     items, depth = [""], 0
-    for character in text:
-        depth += (character in "[(") - (character in "])")
-        if character == "," and not depth:
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
+        depth += (token in ("[", "(")) - (token in ("]", ")"))
+        if token == "," and not depth:
             items.append("")
         else:
-            items[-1] += character
+            items[-1] += token
+    for before, after in itertools.pairwise(items):
+        if before[-1:].isdigit() and re.match(r"0\d", after):
+            raise UsageError(
+                f"{before},{after} is ambiguous, because a comma separates values; write one "
+                "number as in 0.05 or 1000, and two without a leading zero"
+            )
     return [parse_value(item) for item in items if item.strip()]
 
 
 def parse_pairs(table: str, occurrences: Iterable[Iterable[str]]) -> dict[str, Value]:
-    """Parse the NAME=VALUE tokens of each occurrence of a flag. A grid's values stay strings."""
+    """Parse the NAME=VALUE tokens of each occurrence of a flag. A grid's values stay text."""
     flag, is_grid = to_flag(table), table == "grid"
     texts: dict[str, str] = {}
     for token in (token for tokens in occurrences for token in tokens):
@@ -83,11 +91,16 @@ def read_toml(path: Path) -> dict[str, Value]:
         ) from error
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
+    return normalize_names(((key, _convert_none(value)) for key, value in table.items()), path)
+
+
+def normalize_names(items: Iterable[tuple[str, Value]], source: object) -> dict[str, Value]:
+    """Replace - by _ in each name, and raise if `source` then sets a name twice."""
     settings = {}
-    for key, value in table.items():
+    for key, value in items:
         if (name := key.replace("-", "_")) in settings:
-            raise UsageError(f"{path} sets {name} twice, with - and with _ in its name")
-        settings[name] = _convert_none(value)
+            raise UsageError(f"{source} sets {name} twice, with two spellings of its name")
+        settings[name] = value
     return settings
 
 

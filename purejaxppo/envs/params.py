@@ -53,7 +53,7 @@ def _convert_field(defaults: EnvParams, name: str, value: PyTree) -> PyTree:
         )
     if not isinstance(default, int | float | np.ndarray | jax.Array):
         return value
-    if isinstance(value, str):
+    if isinstance(value, Mapping) or any(isinstance(x, str) for x in jax.tree.leaves(value)):
         raise TypeError(f"{label} must be a number, not {value!r}")
     if isinstance(value, tuple):
         value = jnp.asarray(value)
