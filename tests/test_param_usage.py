@@ -10,7 +10,11 @@ from gymnax.wrappers import FlattenObservationWrapper
 
 import purejaxppo as ppo
 from purejaxppo.loop.evaluation import run_evaluation
-from purejaxppo.loop.input_checks import check_params_are_numbers, check_params_are_read
+from purejaxppo.loop.input_checks import (
+    check_params_are_numbers,
+    check_params_are_read,
+    check_training_inputs,
+)
 
 KEY = jax.random.key(0)
 CARTPOLE, DEFAULTS = gymnax.make("CartPole-v1")
@@ -66,6 +70,46 @@ def test_randomize_reads_and_overwrites_fields():
     check_config("CartPole-v1", {"masscart": 2.0}, randomize=randomize)
     with pytest.raises(ValueError, match="changes total_mass,"):
         check_config("CartPole-v1", {"total_mass": 2.0}, randomize=randomize)
+
+
+def draw_mass(rng):
+    return jax.random.uniform(rng, minval=1, maxval=9)
+
+
+def randomize_both_masses(rng, params):
+    mass = draw_mass(rng)
+    return params.replace(masscart=mass, total_mass=mass + params.masspole)
+
+
+def select_params(rng, params):
+    return jax.lax.cond(draw_mass(rng) > 5, lambda: params, lambda: params.replace(gravity=5.0))
+
+
+def randomize_masscart(rng, params):
+    return params.replace(masscart=draw_mass(rng), gravity=draw_mass(rng))
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("randomize", [randomize_both_masses, select_params])
+def test_randomize_may_copy_an_unread_field_or_derive_another_from_it(randomize, transform):
+    config = ppo.Config("CartPole-v1", randomize=transform(randomize))
+    assert check_training_inputs(config) is jax.eval_shape(check_training_inputs, config) is None
+
+
+@pytest.mark.parametrize(
+    "randomize",
+    [randomize_masscart, jax.jit(randomize_masscart), lambda _, x: x.replace(masscart=2.0)],
+    ids=["plain", "jit", "constant"],
+)
+def test_an_unread_field_that_randomize_changes_is_refused(randomize, policy):
+    config = CONFIG.replace(randomize=randomize)
+    for start in (
+        *(ppo.train, jax.jit(ppo.train), ppo.run),
+        lambda key, config: ppo.sweep(key, config, {"env_params.length": [1, 2]}),
+        lambda key, config: ppo.evaluate(key, policy, config),
+    ):
+        with pytest.raises(ValueError, match="randomize changes masscart, which CartPole-v1 never"):
+            start(KEY, config)
 
 
 def test_a_wrapped_environment_is_checked():

@@ -11,6 +11,7 @@ from types import MappingProxyType
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from brax.envs import Env as SuiteEnv
 from brax.envs import State
 from brax.envs.wrappers import training
@@ -21,7 +22,7 @@ from purejaxppo.envs.adapting import Limit, Timed, raw_key
 from purejaxppo.envs.base import Env, Step, use_highest_precision
 from purejaxppo.envs.spaces import Box
 from purejaxppo.support.names import describe_unknown_name
-from purejaxppo.support.trees import PyTree, flatten_with_names, select_tree
+from purejaxppo.support.trees import PyTree, flatten_with_names, is_traced, select_tree
 
 # A diverging simulation passes through huge finite values, which would corrupt the normalisers.
 MAX_VELOCITY = 1e4
@@ -96,7 +97,9 @@ class PhysicsEnv(Env):
                     f"{name} has shape {old.shape} in the model of {self.name}, "
                     f"but env_params gives {changed[name].shape}"
                 )
-        return model.tree_replace(changed)
+        # Not `tree_replace`, which cannot index a tuple, as in Brax's "dof.limit.0".
+        leaves = [changed.get(name, array) for name, array in arrays.items()]
+        return jax.tree.unflatten(jax.tree.structure(model), leaves)
 
     @functools.cached_property
     def privileged_inputs(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -173,11 +176,27 @@ class DomainRandomizer:
     def __post_init__(self) -> None:
         self._resolve()
 
+    @property
+    def is_from_suite(self) -> bool:
+        """Whether `function` is one of Playground's."""
+        return getattr(self._resolve()[1], "__module__", "").startswith("mujoco_playground.")
+
     def __call__(self, rng: jax.Array, params: PhysicsParams) -> PhysicsParams:
         env, function = self._resolve()
-        models, in_axes = function(env.get_model(params.model), raw_key(rng)[None])
-        arrays, axes = _flatten_model(models), _flatten_model(in_axes)
-        sampled = {name: jnp.squeeze(arrays[name], axis) for name, axis in axes.items()}
+        model = env.get_model(params.model)
+        models, in_axes = function(model, raw_key(rng)[None])
+        if jax.tree.structure(models) != jax.tree.structure(model):
+            raise ValueError(
+                f"the randomiser changes a static field of the model of {env.name}, such as a "
+                "size or a solver option; only its JAX arrays can differ between episodes"
+            )
+        originals, axes = _flatten_model(model), _flatten_model(in_axes)
+        # An array that `in_axes` does not map may still be replaced, for all episodes alike.
+        sampled = {
+            name: jnp.squeeze(array, axes[name]) if name in axes else array
+            for name, array in _flatten_model(models).items()
+            if name in axes or not _is_same_array(array, originals[name])
+        }
         return params.replace(model=params.model | sampled)
 
     def _resolve(self) -> tuple[PhysicsEnv, Randomizer]:
@@ -209,6 +228,10 @@ def _is_below(tree: PyTree, limit: float) -> jax.Array:
     """Whether every number has a magnitude below `limit`, which NaN has not."""
     checks = ((jnp.abs(leaf) < limit).all() for leaf in jax.tree.leaves(tree))
     return functools.reduce(operator.and_, checks, jnp.bool_(True))
+
+
+def _is_same_array(first: jax.Array, second: jax.Array) -> bool:
+    return first is second or (not is_traced(first, second) and np.array_equal(first, second))
 
 
 def _flatten_model(model: Model) -> dict[str, PyTree]:

@@ -12,9 +12,10 @@ from purejaxppo.config.pytree import Config, require_config
 from purejaxppo.envs.task import Task
 from purejaxppo.loop.gail import GAIL
 from purejaxppo.loop.head_checks import check_beta_bounds
+from purejaxppo.loop.randomize_check import check_randomized_params_are_read
 from purejaxppo.policy import Policy
 from purejaxppo.support.eager_checks import check_if_concrete
-from purejaxppo.support.trees import PyTree, flatten_with_names
+from purejaxppo.support.trees import PyTree, flatten_with_names, is_traced
 
 PREFIX = "env_params/"
 
@@ -26,6 +27,7 @@ def check_training_inputs(config: Config) -> None:
     check_action_space(config)
     check_beta_bounds(task, config)
     check_params_are_read(config)
+    check_randomized_params_are_read(config)
     if isinstance(config.reward_model, GAIL):
         config.reward_model.check_demonstrations(task)
 
@@ -41,6 +43,8 @@ def check_evaluation_inputs(
     check_action_space(config)
     # Training evaluates under `jit`, and a resumed run keeps any unread field that it has.
     check_params_are_read(config, fields, include_traced=False)
+    if fields is None and not is_traced(config):
+        check_randomized_params_are_read(config)
 
 
 def check_action_space(config: Config) -> None:

@@ -1,5 +1,7 @@
 """Brax and Playground: broken physics, wrappers, privileged inputs and randomisers."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,7 @@ import purejaxppo as ppo
 from purejaxppo import envs
 from purejaxppo.envs.physics import DomainRandomizer
 from purejaxppo.envs.task import Task
+from purejaxppo.loop.input_checks import check_training_inputs
 from purejaxppo.support.trees import Struct
 
 KEY = jax.random.key(0)
@@ -185,6 +188,7 @@ def test_a_tasks_own_randomiser_is_found_by_its_name(monkeypatch):
     assert sampled["body_mass"].shape == env.mjx_model.body_mass.shape
     assert 0.4 < sampled["geom_friction"][0, 0] < 1
     assert randomize == DomainRandomizer(f"playground/{name}"), "or it would compile again"
+    assert randomize.is_from_suite and not DomainRandomizer(env, randomize_masses).is_from_suite
 
 
 def test_bad_randomisers_and_model_changes_are_named():
@@ -205,6 +209,49 @@ def test_a_brax_model_can_be_changed():
     np.testing.assert_array_equal(
         envs.resolve("brax/inverted_pendulum").get_model({"gravity": gravity}).gravity, gravity
     )
+    model = envs.resolve("brax/inverted_pendulum").get_model({"dof.limit.1": jnp.array([2, 3])})
+    assert model.dof.limit[1].tolist() == [2, 3]
+
+
+PENDULUM = "brax/inverted_pendulum"
+
+
+def scale_array(name):
+    """Return a randomiser of the suites' form, which multiplies one array of the model."""
+
+    def randomize(model, keys):
+        factors = jax.vmap(lambda key: jax.random.uniform(key, minval=1, maxval=100))(keys)
+        values = jax.vmap(lambda factor: factor * operator.attrgetter(name)(model))(factors)
+        in_axes = jax.tree.map(lambda _: None, model).tree_replace({name: 0})
+        return model.tree_replace({name: values}), in_axes
+
+    return randomize
+
+
+def check_randomizer(name, function):
+    check_training_inputs(ppo.Config(name, randomize=DomainRandomizer(name, function)))
+
+
+def test_a_randomiser_of_an_array_that_the_simulator_does_not_read_is_refused():
+    with pytest.raises(ValueError, match=rf"changes model/body_mass, which {PENDULUM} never reads"):
+        check_randomizer(PENDULUM, scale_array("body_mass"))
+    check_randomizer(PENDULUM, scale_array("link.inertia.mass"))
+    check_randomizer(CARTPOLE, scale_array("body_mass"))
+
+
+def test_a_randomisers_unbatched_change_takes_effect_and_a_static_one_is_refused():
+    def sample_model(changes):
+        def randomize(model, keys):
+            models, in_axes = scale_array("link.inertia.mass")(model, keys)
+            return models.tree_replace(changes), in_axes
+
+        return DomainRandomizer(PENDULUM, randomize)(KEY, Task(PENDULUM).params).model
+
+    sampled = sample_model({"gravity": jnp.array([0.0, 0.0, -1.0])})
+    assert sampled.keys() == {"gravity", "link.inertia.mass"}
+    assert sampled["gravity"].tolist() == [0, 0, -1]
+    with pytest.raises(ValueError, match="changes a static field"):
+        sample_model({"solver_iterations": 1})
 
 
 def test_swimmer_is_listed_only_if_it_runs():
