@@ -9,7 +9,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.typing import ArrayLike
 
 from purejaxppo.runtime.onnx_export.decompositions import DECOMPOSITIONS
-from purejaxppo.runtime.onnx_export.graph import Graph, ShapesByName, UnsupportedError
+from purejaxppo.runtime.onnx_export.dtypes import UnsupportedError
+from purejaxppo.runtime.onnx_export.graph import Graph, ShapesByName
 from purejaxppo.runtime.onnx_export.operators import RULES, get_dtype, get_shape
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 
-from purejaxppo.runtime.onnx_export.graph import UnsupportedError
+from purejaxppo.runtime.onnx_export.dtypes import UnsupportedError
 
 type Params = Mapping[str, Any]
 type Decomposition = Callable[..., object]
@@ -120,6 +120,12 @@ def _raise_to_integer(params: Params, x: jax.Array) -> jax.Array:
     return 1 / power if params["y"] < 0 else power
 
 
+def _count_true(params: Params, x: jax.Array) -> jax.Array:
+    if x.dtype != bool:  # on integers, the reduction is bitwise
+        raise UnsupportedError(f"the dtype {x.dtype}")
+    return x.sum(params["axes"])
+
+
 def _compute_atan2(_: Params, y: jax.Array, x: jax.Array) -> jax.Array:
     angle = jnp.where(x == 0, jnp.sign(y) * (math.pi / 2), jnp.arctan(y / x))
     return angle + jnp.where(x < 0, jnp.where(y < 0, -math.pi, math.pi), 0)
@@ -141,8 +147,8 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
     "log1p": lambda _, x: jnp.log(1 + x),
     "log2": lambda _, x: jnp.log(x) / math.log(2),
     "ne": lambda _, x, y: ~(x == y),
-    "reduce_and": lambda params, x: (~x).sum(params["axes"]) == 0,
-    "reduce_or": lambda params, x: x.sum(params["axes"]) > 0,
+    "reduce_and": lambda params, x: _count_true(params, ~x) == 0,
+    "reduce_or": lambda params, x: _count_true(params, x) > 0,
     "reduce_window_max": functools.partial(_reduce_windows, lax.max, -math.inf),
     "reduce_window_min": functools.partial(_reduce_windows, lax.min, math.inf),
     "reduce_window_sum": functools.partial(_reduce_windows, lax.add, 0.0),

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from purejaxppo import __version__
+from purejaxppo.runtime.onnx_export.dtypes import UnsupportedError, get_storage_dtype
 
 try:
     import onnx
@@ -23,15 +23,6 @@ OPSET = 18  # fixed, since the library's default is newer than many runtimes acc
 
 type Dimension = Any  # an int, or a symbolic expression, whose class JAX does not export
 type ShapesByName = Mapping[str, jax.ShapeDtypeStruct]
-
-
-class UnsupportedError(Exception):
-    """ONNX cannot express this use of a primitive. The message says which use."""
-
-
-def get_storage_dtype(dtype: DTypeLike) -> np.dtype:
-    """16-bit floats are held as float32, since CPU runtimes have few kernels for them."""
-    return np.dtype(np.float32 if dtype in (jnp.bfloat16, jnp.float16) else dtype)
 
 
 class Graph:

@@ -7,7 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from purejaxppo.runtime.onnx_export.graph import Dimension, Graph, UnsupportedError
+from purejaxppo.runtime.onnx_export.dtypes import (
+    UnsupportedError,
+    get_compute_dtype,
+    get_storage_dtype,
+)
+from purejaxppo.runtime.onnx_export.graph import Dimension, Graph
 
 type Rule = Callable[..., str]
 """`(graph, equation, *operands)`."""
@@ -36,6 +41,21 @@ def get_dtype(variable: Var | Literal) -> np.dtype:
     return variable.aval.dtype  # type: ignore[attr-defined]
 
 
+def _add_in_compute_dtype(rule: Rule, graph: Graph, equation: JaxprEqn, *operands: str) -> str:
+    """Apply `rule` to operands of a dtype that has a kernel, and cast its result back."""
+    name, output_dtype = equation.primitive.name, get_dtype(equation.outvars[0])
+    tensors = list(operands)
+    for index, atom in enumerate(equation.invars):
+        # A product accumulates in the dtype of its result.
+        is_product = name in ("dot_general", "conv_general_dilated")
+        dtype = get_compute_dtype(name, output_dtype if is_product else get_dtype(atom))
+        is_selector = name == "select_n" and index == 0
+        if dtype != get_storage_dtype(get_dtype(atom)) and not is_selector:
+            tensors[index] = graph.add_cast(operands[index], dtype)
+    result = rule(graph, equation, *tensors)
+    return result if tensors == list(operands) else graph.add_cast(result, output_dtype)
+
+
 def _add_elementwise(graph: Graph, equation: JaxprEqn, *operands: str) -> str:
     return graph.add_node(_ELEMENTWISE[equation.primitive.name], *operands)
 
@@ -45,6 +65,17 @@ def _add_logical(graph: Graph, equation: JaxprEqn, *operands: str) -> str:
     return graph.add_node(prefix + equation.primitive.name.capitalize(), *operands)
 
 
+def _add_conversion(graph: Graph, equation: JaxprEqn, x: str) -> str:
+    source, target = get_storage_dtype(get_dtype(equation.invars[0])), equation.params["new_dtype"]
+    if source.kind == "f" and target.kind in "iu":
+        # XLA saturates, but ONNX's Cast is undefined outside the range of the target.
+        low, high = np.iinfo(target).min, np.iinfo(target).max
+        rounded = source.type(high)
+        high = rounded if int(rounded) <= high else np.nextafter(rounded, source.type(0))
+        x = graph.add_node("Clip", x, *(graph.add_constant(bound, source) for bound in (low, high)))
+    return graph.add_cast(x, target)
+
+
 def _add_round(graph: Graph, equation: JaxprEqn, x: str) -> str:
     if equation.params["rounding_method"].name != "TO_NEAREST_EVEN":
         raise UnsupportedError("rounding away from zero")
@@ -52,22 +83,32 @@ def _add_round(graph: Graph, equation: JaxprEqn, x: str) -> str:
 
 
 def _add_select(graph: Graph, equation: JaxprEqn, index: str, *cases: str) -> str:
-    # ONNX Runtime's Where has no kernel for booleans and most small integers.
-    dtype = get_dtype(equation.outvars[0])
-    if is_narrow := dtype.kind in "biu" and dtype.itemsize < 4:
-        cases = tuple(graph.add_cast(case, np.int32) for case in cases)
     result, index_dtype = cases[0], get_dtype(equation.invars[0])
     for value, case in enumerate(cases[1:], start=1):
         is_selected = index
         if index_dtype.kind != "b":
             is_selected = graph.add_node("Equal", index, graph.add_constant(value, index_dtype))
         result = graph.add_node("Where", is_selected, case, result)
-    return graph.add_cast(result, dtype) if is_narrow else result
+    return result
 
 
 def _add_reduction(graph: Graph, equation: JaxprEqn, x: str) -> str:
     operator, axes = _REDUCTIONS[equation.primitive.name], equation.params["axes"]
-    return graph.add_node(operator, x, graph.add_constant(axes), keepdims=0) if axes else x
+    shape, is_integer = get_shape(equation.invars[0]), get_dtype(equation.invars[0]).kind in "iu"
+    if not (is_integer and operator in ("ReduceSum", "ReduceProd")) or 0 in shape:
+        return graph.add_node(operator, x, graph.add_constant(axes), keepdims=0) if axes else x
+    # On integers, ONNX Runtime's two operators saturate where JAX wraps.
+    for axis in sorted(axes, reverse=True):
+        if operator == "ReduceSum":
+            sums = graph.add_node("CumSum", x, graph.add_constant(axis))
+            x = graph.add_node("Gather", sums, graph.add_constant(-1), axis=axis)
+        elif not isinstance(shape[axis], int):
+            raise UnsupportedError("integers along the batch axis")
+        else:
+            indices = map(graph.add_constant, range(shape[axis]))
+            factors = [graph.add_node("Gather", x, index, axis=axis) for index in indices]
+            x = functools.reduce(functools.partial(graph.add_node, "Mul"), factors)
+    return x
 
 
 def _add_arg_reduction(operator: str, graph: Graph, equation: JaxprEqn, x: str) -> str:
@@ -172,31 +213,34 @@ def _add_pad(graph: Graph, equation: JaxprEqn, x: str, value: str) -> str:
     return graph.add_node("Pad", x, graph.add_shape(low + high), value)
 
 
-RULES: dict[str, Rule] = {
+_ARITHMETIC_RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTWISE, _add_elementwise),
-    **dict.fromkeys(("and", "or", "xor", "not"), _add_logical),
     **dict.fromkeys(_REDUCTIONS, _add_reduction),
     "argmax": functools.partial(_add_arg_reduction, "ArgMax"),
     "argmin": functools.partial(_add_arg_reduction, "ArgMin"),
+    "conv_general_dilated": _add_convolution,
+    "cumsum": _add_cumsum,
+    "dot_general": _add_dot,
+    "pad": _add_pad,
+    "rem": lambda graph, _, x, y: graph.add_node("Mod", x, y, fmod=1),
+    "select_n": _add_select,
+}
+RULES: dict[str, Rule] = {
+    **{name: functools.partial(_add_in_compute_dtype, x) for name, x in _ARITHMETIC_RULES.items()},
+    **dict.fromkeys(("and", "or", "xor", "not"), _add_logical),
     "broadcast_in_dim": _add_broadcast,
     "concatenate": lambda graph, eq, *xs: graph.add_node(
         "Concat", *xs, axis=eq.params["dimension"]
     ),
-    "conv_general_dilated": _add_convolution,
-    "convert_element_type": lambda graph, eq, x: graph.add_cast(x, eq.params["new_dtype"]),
-    "cumsum": _add_cumsum,
+    "convert_element_type": _add_conversion,
     "dim_as_value": lambda graph, eq: graph.add_cast(
         _add_dimension(graph, eq.params["dim"]), get_dtype(eq.outvars[0])
     ),
-    "dot_general": _add_dot,
     "iota": _add_iota,
     "onnx_take": lambda graph, _, x, indices: graph.add_node("Gather", x, indices),
-    "pad": _add_pad,
-    "rem": lambda graph, _, x, y: graph.add_node("Mod", x, y, fmod=1),
     "reshape": _add_reshape,
     "rev": _add_reverse,
     "round": _add_round,
-    "select_n": _add_select,
     "slice": _add_slice,
     "squeeze": _add_reshape,
     "transpose": lambda graph, eq, x: graph.add_transpose(x, eq.params["permutation"]),
