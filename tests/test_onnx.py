@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import format_1_images
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,7 @@ from test_exporting import NamedTupleTorso, Observation
 
 import purejaxppo as ppo
 from purejaxppo import cli
-from purejaxppo.envs.specs import ActionSpec, InputSpec
+from purejaxppo.envs.specs import ActionSpec, InputSpec, infer_input_specs
 from purejaxppo.networks.architecture import Architecture
 from purejaxppo.runtime.onnx_export.converter import convert_to_onnx
 from purejaxppo.support.trees import flatten_with_names
@@ -223,6 +224,28 @@ def test_a_discrete_observation_is_an_integer_input(tmp_path):
     assert_exports(create(jax.random.key(0), architecture, obs, 0.0, BOUNDS), obs, tmp_path)
 
 
+class PixelSum(nn.Module):
+    def __call__(self, image):
+        return image.astype(jnp.uint8).sum(1).reshape(image.shape[0], -1) / 10
+
+
+def test_a_module_that_sums_uint8_exports(tmp_path):
+    obs = draw_integers(2, 3, 4, dtype=bool)
+    assert_exports(create_policy(obs, CONTINUOUS, actor=PixelSum()), obs, tmp_path)
+
+
+def test_a_multi_binary_observation_is_a_boolean_input(tmp_path):
+    obs = draw_integers(2, 5, dtype=np.int8)
+    specs = infer_input_specs(obs[0], gymnasium.spaces.MultiBinary(5))
+    architecture = Architecture.from_config(ppo.Config("CartPole-v1"), specs, CONTINUOUS)
+    create = jax.jit(ppo.Policy.create, static_argnums=1)
+    policy = create(jax.random.key(0), architecture, obs, 0.0, BOUNDS)
+    ppo.export(tmp_path / "policy.onnx", policy)
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    (actions,) = session.run(None, {"obs": obs.astype(bool)})
+    np.testing.assert_allclose(actions, policy.act(obs), rtol=0, atol=1e-6)
+
+
 def test_a_module_that_reads_a_named_tuple_exports(tmp_path):
     obs = Observation(VECTORS, VECTORS[::-1])
     assert_exports(create_policy(obs, CONTINUOUS, actor=NamedTupleTorso()), obs, tmp_path, like=obs)
@@ -295,7 +318,7 @@ def test_a_failed_export_names_the_cause_and_keeps_the_earlier_file(tmp_path, mo
     with pytest.raises(ValueError, match=r"must be deterministic.*policy\.jaxexport"):
         ppo.export(path, policy, deterministic=False)
     monkeypatch.setitem(sys.modules, "onnx", None)
-    for module in ("converter", "decompositions", "graph", "operators"):
+    for module in ("converter", "decompositions", "dtypes", "graph", "operators"):
         monkeypatch.delitem(sys.modules, f"purejaxppo.runtime.onnx_export.{module}")
     with pytest.raises(ModuleNotFoundError, match="onnx extra: pip install onnx"):
         ppo.export(path, policy)
@@ -392,7 +415,9 @@ def test_primitives_agree_with_jax(name):
         (lambda x: x[::2], "with a dimension of size"),
         (lambda x: lax.pad(x, 0.0, [(0, 0, 0), (0, 0, 1), (0, 0, 0)]), "interior padding"),
         (lambda x: lax.conv_transpose(x, np.ones((2, 6, 1), "f"), (2,), "SAME"), "input dilation"),
-        (lambda x: lax.max(x > 0, x < 1), "a dtype that an ONNX operator lacks"),
+        (lambda x: x.astype(jnp.float8_e4m3fn), "with the dtype float8_e4m3fn"),
+        (lambda x: abs(x.astype(jnp.complex64)), "with the dtype complex64"),
+        (lambda x: jnp.bitwise_or.reduce(to_indices(x), 1), "reduce_or with the dtype int32"),
     ],
 )
 def test_an_operation_that_is_not_converted_is_named(function, message):

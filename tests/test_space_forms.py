@@ -11,7 +11,12 @@ from gymnax.environments import spaces
 from toys import Toy, create_toy_config, jit_unoptimized, trace_init
 
 import purejaxppo as ppo
-from purejaxppo.envs.specs import infer_input_specs
+from purejaxppo.envs.specs import (
+    InputSpec,
+    get_batch_axes,
+    infer_input_specs,
+    keep_trained_encoding,
+)
 from purejaxppo.envs.task import Task
 from purejaxppo.networks.inputs import concatenate_features, encode_observation
 
@@ -104,6 +109,27 @@ def test_observations_without_statistics_are_encoded_by_their_space(space, obs, 
         encode_observation(jnp.asarray(obs)[None], infer_input_specs(obs, space), {})
     )
     np.testing.assert_allclose(encoded[0], expected, rtol=1e-6)
+
+
+def test_a_policy_that_standardised_a_multi_binary_observation_keeps_its_encoding():
+    specs = infer_input_specs(np.int8([1, 0]), gym.MultiBinary(2))
+    trained, wider = ((InputSpec("", (size,), "number"),) for size in (2, 3))
+    assert specs[0].kind == "flag"
+    assert keep_trained_encoding(specs, trained) == trained
+    assert keep_trained_encoding(specs, wider) == specs
+
+
+@pytest.mark.parametrize(
+    ("obs", "message"),
+    [
+        ({"arm": {"grip": 0.0}}, r"'arm/joints' is missing from the observation.*\['arm/grip'\]"),
+        (np.zeros(2), "'arm/joints' is missing"),
+        ({"arm": {"joints": {"left": 0.0}}}, r"must be an array of shape \(2,\)"),
+    ],
+)
+def test_a_missing_observation_key_is_named(obs, message):
+    with pytest.raises(ValueError, match=message):
+        get_batch_axes(obs, (InputSpec("arm/joints", (2,), "number"),))
 
 
 def test_spaces_that_start_below_zero_are_checked_learnt_and_exported(tmp_path):

@@ -89,11 +89,17 @@ def keep_trained_encoding(
         kind = "uint8" if spec.uint8_max else spec.kind
         return spec.name, spec.shape, kind, spec.choices, spec.starts
 
-    return trained if list(map(describe, specs)) == list(map(describe, trained)) else specs
+    def is_same_array(new: InputSpec, old: InputSpec) -> bool:
+        if (new.kind, old.kind) == ("flag", "number"):  # a MultiBinary in format 2
+            return (new.name, new.shape) == (old.name, old.shape)
+        return describe(new) == describe(old)
+
+    is_match = len(specs) == len(trained) and all(map(is_same_array, specs, trained))
+    return trained if is_match else specs
 
 
 def _describe_array(name: str, leaf: jax.Array, space: Space | None) -> InputSpec:
-    if leaf.dtype == bool or name == MASK_KEY:
+    if leaf.dtype == bool or name == MASK_KEY or spaces.is_multi_binary(space):
         return InputSpec(name, leaf.shape, "flag")
     if spaces.is_categorical(space):
         choices, starts = spaces.get_choices(space)
@@ -102,7 +108,7 @@ def _describe_array(name: str, leaf: jax.Array, space: Space | None) -> InputSpe
             return InputSpec(name, leaf.shape, "choice", choices, starts)
     if leaf.dtype != jnp.uint8 or leaf.ndim < 2:
         return InputSpec(name, leaf.shape, "number")
-    high = 1 if spaces.is_multi_binary(space) else getattr(space, "high", UINT8_MAX)
+    high = getattr(space, "high", UINT8_MAX)
     if is_traced(high) or not 1 <= np.max(high) < UINT8_MAX:
         high = UINT8_MAX
     return InputSpec(name, leaf.shape, "number", uint8_max=int(np.max(high)))
@@ -121,6 +127,10 @@ def get_batch_axes(
         label = f"{description}[{spec.name!r}]" if spec.name else description
         if spec.name not in leaves:
             names = reprlib.repr([name or "one array" for name in leaves])
+            if spec.name and not any(is_within(name, spec.name) for name in leaves):
+                raise ValueError(
+                    f"the key {spec.name!r} is missing from the {description}, which has {names}"
+                )
             raise ValueError(f"the {label} must be an array of shape {spec.shape}, but got {names}")
         shape = np.shape(leaves[spec.name])
         split = len(shape) - len(spec.shape)
