@@ -185,7 +185,7 @@ class DomainRandomizer:
         env, function = self._resolve()
         model = env.get_model(params.model)
         models, in_axes = function(model, raw_key(rng)[None])
-        if jax.tree.structure(models) != jax.tree.structure(model):
+        if jax.tree.structure(models) != jax.tree.structure(model):  # type: ignore[operator]
             raise ValueError(
                 f"the randomiser changes a static field of the model of {env.name}, such as a "
                 "size or a solver option; only its JAX arrays can differ between episodes"
