@@ -15,7 +15,6 @@ from runs import count_updates, create_tiny_config, read_files, stop_after
 
 import purejaxppo as ppo
 from purejaxppo import cli
-from purejaxppo.envs.host_sessions import MIN_CAPACITY
 from purejaxppo.xla import host_call
 
 KEY = jax.random.key(0)
@@ -128,7 +127,7 @@ def test_a_name_steps_as_gymnasium_does():
 
 
 def test_a_key_determines_the_run_through_train_run_and_vmap():
-    keys = jax.random.split(KEY, MIN_CAPACITY[True] + 1)
+    keys = jax.random.split(KEY, 3)
     first, second = (ppo.train(key, CONFIG) for key in keys[:2])
     assert_same_weights(ppo.train(keys[0], CONFIG), first)
     assert_same_weights(ppo.run(keys[0], CONFIG, progress=False, callback_every=1), first)
@@ -217,18 +216,6 @@ def test_a_vector_environment_serves_one_run_and_is_left_open():
         ppo.sweep(KEY, config, {"gamma": [0.9]}, num_seeds=2)
     with pytest.raises(ValueError, match="set num_envs=4"):
         ppo.train(KEY, config.replace(num_envs=2))
-
-
-def test_environments_of_old_runs_are_closed():
-    created = []
-
-    def create_env(num_envs, seed):
-        created.append(create_counters(num_envs, seed))
-        return created[-1]
-
-    for key in jax.random.split(KEY, 2 * MIN_CAPACITY[True]):
-        ppo.train(key, CONFIG.replace(env=create_env))
-    assert sum(not env.closed for env in created) == sum(MIN_CAPACITY.values())
 
 
 def raise_error():

@@ -4,6 +4,7 @@ With A agents in each environment, every agent is a row, and N * A takes the pla
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from purejaxppo.algorithm.autoreset import (
     select_autoreset,
 )
 from purejaxppo.algorithm.context import Context
+from purejaxppo.algorithm.host_envs import call_with_envs
 from purejaxppo.algorithm.state import EnvBatchState, State
 from purejaxppo.config.pytree import Config
 from purejaxppo.envs.base import Step
@@ -253,7 +255,8 @@ def collect(rng: jax.Array, state: State, config: Config) -> tuple[State, Rollou
     """
     context = Context.from_config(config)
     policy = state.policy.convert_action_bounds(context.task.action_bounds())
-    return collect_rollout(rng, state.replace(policy=policy), context)
+    program = functools.partial(collect_rollout, rng, context=context)
+    return call_with_envs(context.task.env, program, state.replace(policy=policy))
 
 
 def _get_last(memories: Memory) -> Memory:

@@ -46,14 +46,19 @@ def check_reference[T](env: T) -> T:
         _check_name(env)
     elif isinstance(env, tuple):
         raise TypeError("env is a tuple; pass gymnax.make's two results as env and env_params")
+    elif (packages := get_packages(env)) >= {"gymnasium", "gymnax"}:
+        name = getattr(env, "__name__", type(env).__name__)
+        raise TypeError(f"{name} wraps a gymnax environment; pass that one as env")
+    elif "gym" in packages:
+        raise TypeError(f"{env} is written for Gym; port it to Gymnasium (docs/gymnasium.md)")
     elif isinstance(env, type):
-        raise TypeError(f"env is the class {env.__name__}; pass an instance, {env.__name__}()")
-    elif get_packages(env) >= {"gymnasium", "gymnax"}:
-        raise TypeError(f"{type(env).__name__} wraps a gymnax environment; pass that one as env")
-    elif get_packages(env) & {"gymnasium", "gym"} and not hasattr(env, "single_action_space"):
+        if "gymnasium" not in packages:
+            raise TypeError(f"env is the class {env.__name__}; pass an instance, {env.__name__}()")
+    elif "gymnasium" in packages and not hasattr(env, "single_action_space"):
         raise TypeError(
-            f"{env} is not a Gymnasium vector environment; use its name, as in "
-            "'gymnasium/Acrobot-v1', or gymnasium.make_vec (docs/gymnasium.md)"
+            f"{env} is not a Gymnasium vector environment, and training needs num_envs copies; "
+            "use its class, its name, as in 'gymnasium/Acrobot-v1', or a function (num_envs, "
+            "seed) that returns a vector environment (docs/gymnasium.md)"
         )
     elif _find_suite(env) == "gymnax" and not all(
         hasattr(env, method) for method in ("reset", "step", "action_space")
@@ -96,6 +101,8 @@ def _check_name(name: str) -> None:
     bare_name = task if suite in SUITES else name
     if (other := suggest_suite(bare_name)) not in (None, suite):
         message = f"unknown environment {name!r}; did you mean '{other}/{bare_name}'?"
+        if other == "gymnasium" and (reason := _import_suite(other).refusal(bare_name)):
+            message = f"{message} But {reason}"
     elif suite != "gymnax":
         message = getattr(_import_suite(suite), "refusal", lambda _: None)(task) or message
     elif slash:

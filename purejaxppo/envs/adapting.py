@@ -54,8 +54,9 @@ def patch_attribute(owner: object, attribute: str, value: object) -> Iterator[No
 
 
 def get_packages(env: object) -> set[str]:
-    """Return the packages that define the class of `env` and its bases."""
-    return {base.__module__.partition(".")[0] for base in type(env).__mro__}
+    """Return the packages that define a class, or the class of an object, and its bases."""
+    bases = (env if isinstance(env, type) else type(env)).__mro__
+    return {base.__module__.partition(".")[0] for base in bases}
 
 
 def list_layers[E](env: E, attribute: str) -> list[E]:

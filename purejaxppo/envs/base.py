@@ -2,8 +2,9 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
+from typing import TypedDict
 
 import jax
 
@@ -22,6 +23,13 @@ PLAYER_KEY = "player"
 def use_highest_precision() -> AbstractContextManager[None]:
     """Trace float32 matmuls and convolutions as float32, not as TF32 (GPU) or bfloat16 (TPU)."""
     return jax.default_matmul_precision("highest")
+
+
+class Probe(TypedDict):
+    """What an environment on the host does, in place of a traced program."""
+
+    settings: dict[str, str]
+    series: dict[str, list[float]]  # by name, a number for each step of a seeded rollout
 
 
 class Step(Struct):
@@ -59,6 +67,7 @@ class Env(abc.ABC):
     agent_count = 0  # the length of the agent axis, if there is one; see `MultiAgent`
     is_turn_based = False  # two players, zero-sum: rewards are the first's; see `PLAYER_KEY`
     runs_on_host = False  # in Python, behind a callback; see `gymnasium_suite`
+    program_lock: AbstractContextManager[object] = nullcontext()  # held while a program uses it
 
     @abc.abstractmethod
     def reset(self, key: jax.Array, params: EnvParams) -> tuple[PyTree, PyTree]:
@@ -126,6 +135,10 @@ class Env(abc.ABC):
         """Raise if a run cannot have `num_envs` of these environments."""
         return None
 
-    def reserve_runs(self, count: int) -> None:
-        """Prepare for `count` runs whose updates alternate, or raise if that cannot work."""
+    def check_run_count(self, count: int) -> None:
+        """Raise if `count` runs cannot use this environment at once."""
         return None
+
+    def probe(self) -> Probe:
+        """Try an environment that `runs_on_host`, so that a run resumes only as the same task."""
+        return {"settings": {}, "series": {}}

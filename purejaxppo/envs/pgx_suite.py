@@ -54,6 +54,10 @@ class PgxEnv(Env):
             len(jax.eval_shape(env.init, jax.random.PRNGKey(0)).legal_action_mask)
         )
 
+    @property
+    def channels_first(self) -> bool:
+        return bool(super().channels_first)  # Pgx's own boards are [H, W, C]
+
     def reset(self, key: jax.Array, params: Limit) -> tuple[PyTree, Timed]:
         state = self.env.init(raw_key(key))
         game = Game(state, state.current_player)

@@ -10,6 +10,7 @@ import numpy as np
 
 from purejaxppo.config.pytree import CHECKS, Config
 from purejaxppo.envs.base import Step
+from purejaxppo.envs.host.lifetime import call_program, release_envs
 from purejaxppo.envs.task import Episode, Task
 from purejaxppo.loop.evaluation import EvaluationState
 from purejaxppo.loop.input_checks import check_evaluation_inputs
@@ -72,11 +73,16 @@ def record_episodes(
     select: Selector,
 ) -> tuple[PyTree, bool]:
     """Return `select`'s arrays [M, ...], one episode after another, and whether all ended."""
-    state, chunks = _start_episodes(check_key(rng), policy, config, count), []
-    limit = Task.from_config(config).get_step_limit()
-    while not state.finished.all() and state.time < limit:
-        state, chunk = _record_chunk(state, policy, config, bool(deterministic), select)
-        chunks.append(jax.device_get(chunk))
+    task, chunks = Task.from_config(config), []
+    with task.env.program_lock:
+        state = call_program(task.env, _start_episodes, check_key(rng), policy, config, count)
+        try:
+            while not state.finished.all() and state.time < task.get_step_limit():
+                arguments = (state, policy, config, bool(deterministic), select)
+                state, chunk = call_program(task.env, _record_chunk, *arguments)
+                chunks.append(jax.device_get(chunk))
+        finally:
+            release_envs(task.env, state.episode.state, None)
 
     def concatenate(*parts: np.ndarray) -> np.ndarray:
         module = np if isinstance(parts[0], np.ndarray) else jnp  # PRNG keys stay JAX arrays

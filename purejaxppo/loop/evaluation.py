@@ -13,11 +13,11 @@ from purejaxppo.algorithm.metrics import Evaluation
 from purejaxppo.config.pytree import CHECKS, Config
 from purejaxppo.divergence import check_not_diverged
 from purejaxppo.envs.base import PLAYER_KEY, Step
+from purejaxppo.envs.host.lifetime import call_program, release_envs
 from purejaxppo.envs.task import Episode, Task
 from purejaxppo.loop.input_checks import check_evaluation_inputs
 from purejaxppo.loop.random_actions import sample_random_actions
 from purejaxppo.policy import Memory, Policy
-from purejaxppo.support.host_errors import restore_host_errors
 from purejaxppo.support.trees import PyTree, Struct, select_tree
 from purejaxppo.xla.prng import check_key
 
@@ -124,7 +124,6 @@ def evaluate(
     return run_evaluation(rng, policy, config, num_episodes, deterministic, None, opponent)
 
 
-@restore_host_errors()
 def run_evaluation(
     rng: jax.Array,
     policy: Policy,
@@ -141,8 +140,8 @@ def run_evaluation(
     task = Task.from_config(config)
     if opponent is not None:
         _check_opponent(opponent, task)
-    evaluation = _evaluate(check_key(rng), policy, opponent, config, count, bool(deterministic))
-    return jax.block_until_ready(evaluation) if task.env.runs_on_host else evaluation
+    arguments = (check_key(rng), policy, opponent, config, count, bool(deterministic))
+    return call_program(task.env, _evaluate, *arguments)
 
 
 def _check_opponent(opponent: Policy, task: Task) -> None:
@@ -204,7 +203,8 @@ def _run_episodes(
         return ~carry[0].finished.all() & (carry[0].time < task.get_step_limit())
 
     start = EvaluationState.start(rng, policy, task, count), create_empty_evaluation(task, count)
-    _, evaluation = jax.lax.while_loop(is_running, take_step, start)
+    state, evaluation = jax.lax.while_loop(is_running, take_step, start)
+    evaluation = release_envs(task.env, state.episode.state, evaluation)
     # Under `jit`, where `evaluate` cannot raise, the returns of a diverged policy read NaN.
     return evaluation.replace(finished=evaluation.finished & (policy.divergence.update == 0))
 

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purejaxppo import envs
 from purejaxppo.algorithm.context import Context
+from purejaxppo.algorithm.host_envs import call_with_envs
 from purejaxppo.algorithm.metrics import EvaluationCurve
 from purejaxppo.algorithm.optimizer import init_optimizer
 from purejaxppo.algorithm.rollout import collect_rollout
@@ -15,6 +17,7 @@ from purejaxppo.algorithm.self_play import create_opponents
 from purejaxppo.algorithm.state import EnvBatchState, State
 from purejaxppo.config.pytree import Config, require_config
 from purejaxppo.divergence import Divergence
+from purejaxppo.envs.host.lifetime import call_program, release_envs
 from purejaxppo.envs.specs import InputSpec, keep_trained_encoding
 from purejaxppo.envs.task import Task
 from purejaxppo.loop.compatibility import check_reference
@@ -25,6 +28,7 @@ from purejaxppo.maths.counting import Count
 from purejaxppo.maths.normalize import estimate_observation_prior
 from purejaxppo.networks.architecture import Architecture
 from purejaxppo.policy import Policy
+from purejaxppo.support.jit_wrapper import JitWrapper
 from purejaxppo.support.trees import (
     PyTree,
     create_zeros,
@@ -35,7 +39,13 @@ from purejaxppo.xla.prng import separate_keys, split
 from purejaxppo.xla.sequential_vmap import map_runs_sequentially
 
 
-@jax.jit
+class _HostJit(JitWrapper[[jax.Array, Config], State]):
+    def __call__(self, rng: jax.Array, config: Config) -> State:
+        require_config(config)
+        return call_program(envs.resolve(config.env), self._jitted, rng, config)
+
+
+@_HostJit
 def init(rng: jax.Array, config: Config) -> State:
     """Create the state of a run before its first update.
 
@@ -65,6 +75,7 @@ def create_state(
         task.env.check_time_limit(task.params, task.create_placeholder_action())
     env_key, policy_key, reward_key, run_key = separate_keys(rng, 4)
     episode = jax.vmap(task.start)(split(env_key, config.num_envs))
+    episode = release_envs(task.env, episode.state, episode)
     policy = _create_policy(
         policy_key, task.merge_agents(episode.obs), task, config, trained_inputs
     )
@@ -93,7 +104,8 @@ def create_state(
     if config.reward_model is None:
         return state
     model_key, sample_key = separate_keys(reward_key, 2)
-    sample = collect_rollout(sample_key, state, context)[1].to_transitions()
+    collect = functools.partial(collect_rollout, sample_key, context=context)
+    sample = call_with_envs(task.env, collect, state, final_update=0)[1].to_transitions()
     # The model may draw orthogonal weights, and a batched QR can deadlock jaxlib on a CPU.
     start = functools.partial(config.reward_model.init, model_key, sample)
     return state.replace(reward_state=remove_weak_types(map_runs_sequentially(start)))

@@ -1,13 +1,14 @@
 """The training loop: `train` is `init`, then `advance`."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from purejaxppo import envs
 from purejaxppo.algorithm.context import Context
+from purejaxppo.algorithm.host_envs import call_with_envs
 from purejaxppo.algorithm.metrics import EvaluationCurve, Metrics
 from purejaxppo.algorithm.sharding import Devices
 from purejaxppo.algorithm.state import Result, State
@@ -22,7 +23,7 @@ from purejaxppo.loop.evaluation import evaluate, list_evaluation_updates
 from purejaxppo.loop.initialization import init
 from purejaxppo.loop.input_checks import check_training_inputs
 from purejaxppo.support.eager_checks import check_if_concrete
-from purejaxppo.support.host_errors import restore_host_errors
+from purejaxppo.support.jit_wrapper import JitWrapper
 from purejaxppo.support.trees import (
     PyTree,
     create_zeros,
@@ -34,25 +35,16 @@ from purejaxppo.xla.packing import pack_tree
 MAX_PACKED_SIZE = 4096  # a 64 x 64 layer
 
 
-class _CheckedJit:
+class _CheckedJit(JitWrapper[[jax.Array, Config], Result]):
     """`jax.jit(function)`, with `lower`, `trace` and the rest, whose result is then checked."""
 
-    def __init__(self, function: Callable[[jax.Array, Config], Result]) -> None:
-        functools.update_wrapper(self, function)
-        self._jitted: Callable[[jax.Array, Config], Result] = jax.jit(function)
-
-    def __getattr__(self, name: str) -> PyTree:
-        # As instance attributes, `jax.vmap` would copy these, and they would ignore its mapping.
-        if name not in ("lower", "trace", "eval_shape", "clear_cache"):
-            raise AttributeError(name)
-        return getattr(self._jitted, name)
-
-    @restore_host_errors()
     def __call__(self, rng: jax.Array, config: Config) -> Result:
         require_config(config)
         if not np.shape(config.gamma):  # `init` names the mistake in a batched config
             check_training_inputs(config)
-        return raise_if_diverged(self._jitted(rng, config))
+        # The owner of a host's environments is outside `jit`, to close them after an exception.
+        function = self._function if envs.resolve(config.env).runs_on_host else self._jitted
+        return raise_if_diverged(function(rng, config))
 
 
 @_CheckedJit
@@ -70,7 +62,7 @@ def train(rng: jax.Array, config: Config) -> Result:
         FloatingPointError: If an update was not finite; its `result` is the run. Under `jit` or
             `vmap`, `result.diverged` is set instead.
     """
-    return advance_up_to(init(rng, config), config, config.num_updates, config.num_updates)
+    return _advance_with_envs(init(rng, config), config, config.num_updates, final_update=0)
 
 
 def describe_backend(config: Config) -> str:
@@ -79,7 +71,6 @@ def describe_backend(config: Config) -> str:
     return select_backend(get_state, config).describe()
 
 
-@restore_host_errors()
 def advance(state: State, config: Config, num_updates: int) -> Result:
     """Run `num_updates` PPO updates, starting from `state`.
 
@@ -115,7 +106,21 @@ def advance(state: State, config: Config, num_updates: int) -> Result:
         check_update_count(0)  # the lower bound, for a `state.update` that `jit` hides
     if not isinstance(state.update, jax.core.Tracer):
         state = Devices.from_config(config).shard_state(state)
-    return raise_if_diverged(advance_up_to(state, config, num_updates, num_updates))
+    final_update = config.num_updates if config.anneal_lr else None
+    return raise_if_diverged(_advance_with_envs(state, config, num_updates, final_update))
+
+
+def _advance_with_envs(
+    state: State, config: Config, count: int, final_update: int | None
+) -> Result:
+    """As `advance_up_to`; a host's environments close once `final_update` updates are done."""
+
+    def run_updates(state: State) -> tuple[State, Result]:
+        result = advance_up_to(state, config, count, count)
+        return result.state, result.replace(state=None)
+
+    state, result = call_with_envs(envs.resolve(config.env), run_updates, state, final_update)
+    return result.replace(state=state)
 
 
 def raise_if_diverged(result: Result, message_suffix: str = "") -> Result:

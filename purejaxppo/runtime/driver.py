@@ -4,10 +4,12 @@ A worker thread dispatches that next chunk, since XLA runs a loop with a traced 
 the calling thread, so JAX's asynchronous dispatch would not return until the chunk is complete.
 """
 
+import contextlib
+import functools
 import math
 import numbers
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -16,6 +18,7 @@ import numpy as np
 from purejaxppo.algorithm.metrics import Metrics
 from purejaxppo.algorithm.state import Result, State
 from purejaxppo.distributed import all_gather, to_local
+from purejaxppo.runtime.host_chunks import Advance, IncompleteChunkError, advance_by_single_updates
 from purejaxppo.runtime.progress import Progress
 from purejaxppo.runtime.signals import DeferredSignals
 
@@ -24,8 +27,6 @@ MAX_CHUNK_UPDATES = 1024  # of a large batch, whose metrics are [runs, capacity]
 MAX_CHUNK_ROWS = 16_384  # of fewer runs together: more than a second of 100 µs updates
 _REMOTE_FAILURE = "logging or a callback failed in another process"
 
-type Advance = Callable[[State, np.int32, int], Result]
-"""`(state, count, capacity)`: `training.advance_up_to` with its config, possibly vmapped."""
 type Callback = Callable[[Result], object]
 
 
@@ -53,8 +54,13 @@ def train_in_chunks(
 
     With `overlap`, `advance` may run in another thread before the previous chunk is handled, and
     its result is discarded if training stops. Without `callbacks`, no call overlaps a multiple of
-    `callback_every`, so there `advance` may change what `save` reads.
+    `callback_every`, so there `advance` may change what `save` reads. Without `overlap`, `advance`
+    calls the host, which may fail, so `save` then gets every update that was completed.
     """
+    # Saving is a collective, which a process that has failed alone cannot start.
+    saves_on_error = save is not None and jax.process_count() == 1
+    if saves_on_error and not overlap:
+        advance = functools.partial(advance_by_single_updates, advance)
     capacity = get_chunk_capacity(state, num_updates)
     with progress.time_compilation():
         chunk = jax.block_until_ready(advance(state, np.int32(0), capacity))
@@ -84,10 +90,42 @@ def train_in_chunks(
         seconds_per_update = (time.perf_counter() - started_at) / count
         return chunk, count, int(np.clip(CHUNK_SECONDS / seconds_per_update, 1, max_count))
 
+    def save_if_new(latest: Result) -> None:
+        nonlocal saved_length
+        if save and history.length != saved_length:
+            saved_length = history.length  # first, so that a failed write is not repeated
+            save(to_local(latest))
+
+    def deliver_signal(number: int) -> None:
+        progress.write(f"saved after update {history.length}; the same call resumes")
+        signals.deliver(number)
+
+    @contextlib.contextmanager
+    def save_on_error() -> Iterator[None]:
+        try:
+            yield
+        except IncompleteChunkError as failure:
+            latest, error = result, failure.error
+            if failure.chunk:
+                history.append(failure.chunk.metrics, failure.count)
+                _run_callbacks(monitors, latest := history.attach_to(failure.chunk))
+            save_if_new(latest)
+        except BaseException:
+            if saves_on_error:
+                save_if_new(result)
+            raise
+        else:
+            return
+        if signals.pending:  # one that is sent to the process group also ends its workers
+            deliver_signal(signals.pending)
+        raise error
+
+    saved_length = history.length
     update_count, chunk_size, should_stop = history.length, 1, False
     next_chunk: Future[tuple[Result, int, int]] | None = None
     saved_at = counted_at = time.perf_counter()
-    with DeferredSignals(enabled=save is not None) as signals, ThreadPoolExecutor(1) as worker:
+    signals = DeferredSignals(enabled=save is not None)
+    with signals, ThreadPoolExecutor(1) as worker, save_on_error():
         overlap = overlap and _can_dispatch_from(worker)
         while update_count < num_updates and not should_stop:
             if next_chunk:
@@ -113,7 +151,7 @@ def train_in_chunks(
                 all_gather(*local).max(0).tolist()
             )
             if save and (should_save or should_stop or has_failed or signal_number):
-                save(to_local(result))
+                save_if_new(result)
                 saved_at = time.perf_counter()
             now = time.perf_counter()
             progress.advance(count * steps_per_update, now - counted_at, result.metrics)
@@ -121,8 +159,7 @@ def train_in_chunks(
             if has_failed:
                 raise error or RuntimeError(_REMOTE_FAILURE)
             if signal_number:
-                progress.write(f"saved after update {history.length}; the same call resumes")
-                signals.deliver(signal_number)
+                deliver_signal(signal_number)
         return to_local(result).replace(metrics=jax.device_put(result.metrics))
 
 

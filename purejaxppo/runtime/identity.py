@@ -5,17 +5,24 @@ import functools
 import importlib.metadata
 import json
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import jax
 
-from purejaxppo import __version__
+from purejaxppo import __version__, envs
 from purejaxppo.config.pytree import Config
 from purejaxppo.distributed import all_gather, call_on_writer
+from purejaxppo.envs.base import Probe
 from purejaxppo.runtime.encoding import Description
 from purejaxppo.runtime.fingerprints import Fingerprint, compute_fingerprint, list_differences
+from purejaxppo.runtime.host_tasks import (
+    HostTask,
+    describe_host_task,
+    have_same_simulators,
+    list_task_changes,
+)
 from purejaxppo.runtime.programs import find_changed_constant
 from purejaxppo.runtime.user_code import RESUMABLE_FIELDS, Programs, trace_user_code
 from purejaxppo.support.trees import flatten_with_names
@@ -28,14 +35,18 @@ class Identity:
     values: Fingerprint
     programs: Programs = dataclasses.field(default_factory=dict)
     versions: str = ""  # of the libraries that shape the programs
+    host_task: HostTask | None = None  # of an environment that runs on the host
+    probe: Callable[[], Probe] | None = None  # samples that environment again; not saved
 
     @classmethod
     def from_notes(cls, notes: dict[str, Description]) -> Self:
-        """Read a checkpoint's notes. Those of format 1 have no programs."""
-        return cls(notes["identity"], notes.get("programs", {}), notes.get("versions", ""))
+        """Read a checkpoint's notes. Format 1 has no programs, and format 2 no host task."""
+        programs, versions = notes.get("programs", {}), notes.get("versions", "")
+        return cls(notes["identity"], programs, versions, notes.get("host_task"))
 
     def to_notes(self) -> dict[str, Description]:
-        return {"identity": self.values, "programs": self.programs, "versions": self.versions}
+        notes = {"identity": self.values, "programs": self.programs, "versions": self.versions}
+        return notes | ({"host_task": self.host_task} if self.host_task else {})
 
 
 class Comparison(NamedTuple):
@@ -46,14 +57,16 @@ class Comparison(NamedTuple):
 def identify_runs(rng: jax.Array, configs: Sequence[Config]) -> list[Identity]:
     """One identity for each config. Configs that differ only in leaf values share one trace."""
     programs: dict[Hashable, Programs] = {}
-    identities, versions = [], get_versions()
+    identities, versions, describe_task = [], get_versions(), functools.cache(describe_host_task)
     for config in configs:
         leaves, structure = jax.tree.flatten(config)
         signature = (structure, *map(jax.typeof, leaves))
         values = describe_key(rng) | describe_config(config)
         if signature not in programs:
             programs[signature] = _trace_current_code(signature, config, values)
-        identities.append(Identity(values, programs[signature], versions))
+        env = envs.resolve(config.env)
+        task, probe = (describe_task(env), env.probe) if env.runs_on_host else (None, None)
+        identities.append(Identity(values, programs[signature], versions, task, probe))
     return identities
 
 
@@ -89,7 +102,13 @@ def compare_identities(saved: Identity, given: Identity) -> Comparison:
             changes.append(f"the traced program of {path} has changed ({change})")
         else:
             values = {p: x for p, x in values.items() if not f"{p}.".startswith(f"{path}.")}
-    return Comparison(list_differences(values, given.values) + changes, unverified)
+    changes = list_differences(values, given.values) + changes
+    if given.host_task and given.probe:
+        if saved.host_task and not changes:
+            changes = list_task_changes(saved.host_task, given.host_task, given.probe)
+        if not (saved.host_task and have_same_simulators(saved.host_task, given.host_task)):
+            unverified.append("env")
+    return Comparison(changes, unverified)
 
 
 def check_processes_agree(identity: Identity, **arguments: object) -> None:

@@ -25,6 +25,7 @@ from purejaxppo.runtime.driver import (
     train_in_chunks,
 )
 from purejaxppo.runtime.files import LocalPath
+from purejaxppo.runtime.host_chunks import own_host_envs
 from purejaxppo.runtime.identity import check_processes_agree, identify_runs
 from purejaxppo.runtime.loggers import CSV
 from purejaxppo.runtime.progress import Progress
@@ -73,7 +74,7 @@ def run(
     if callback_every is not None:
         callback_every = CHECKS["num_steps"]("callback_every", callback_every)
     env = envs.resolve(config.env)
-    env.reserve_runs(keys.size)
+    env.check_run_count(keys.size)
     store = None if directory is None else RunDirectory(directory)
     if not (store and store.has_file(CHECKPOINT_NAME)):
         check_training_inputs(config)
@@ -112,7 +113,13 @@ def run(
             state, metrics = saved or ((_init_batch if keys.shape else init)(keys, config), None)
             state = Devices.from_config(device_config).shard_state(state)
             capacity = get_chunk_capacity(state, config.num_updates)
-            effects = advance.trace(state, device_config, np.int32(0), capacity).jaxpr.effects
+            # State on the host may be shared with the callbacks, and cannot be discarded.
+            overlap = not env.runs_on_host and not any(
+                type(effect).__name__.endswith("IOEffect")
+                for effect in advance.trace(
+                    state, device_config, np.int32(0), capacity
+                ).jaxpr.effects
+            )
 
         def advance_chunk(state: State, count: ArrayLike, capacity: int) -> Result:
             chunk = advance(state, device_config, count, capacity)
@@ -120,8 +127,7 @@ def run(
             return chunk.replace(config=replace_unchecked(chunk.config, **fields))
 
         return train_in_chunks(
-            advance_chunk,
-            state,
+            *stack.enter_context(own_host_envs(env, advance_chunk, state)),
             metrics,
             config.num_updates,
             progress=progress,
@@ -130,9 +136,7 @@ def run(
             monitors=monitors,
             callbacks=callbacks,
             callback_every=callback_every,
-            # State on the host may be shared with the callbacks, and cannot be discarded.
-            overlap=not env.runs_on_host
-            and not any(type(effect).__name__.endswith("IOEffect") for effect in effects),
+            overlap=overlap,
         )
 
 

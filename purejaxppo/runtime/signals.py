@@ -1,5 +1,6 @@
 """Defers SIGINT, SIGTERM and SIGHUP until a run is saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -14,7 +15,7 @@ class DeferredSignals:
     """Inside the block, these signals are only recorded in `pending`."""
 
     def __init__(self, enabled: bool) -> None:
-        self.pending = 0
+        self.pending, self._process_id = 0, os.getpid()
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
         self._handlers: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
@@ -40,8 +41,8 @@ class DeferredSignals:
 
     def _record(self, number: int, _frame: FrameType | None) -> None:
         # Only a second SIGINT is delivered immediately. Launchers forward SIGTERM, so one shutdown
-        # can send it twice.
-        if number == self.pending == signal.SIGINT:
+        # can send it twice. A forked child inherits this handler, but has nothing to save.
+        if number == self.pending == signal.SIGINT or os.getpid() != self._process_id:
             self.deliver(number)
         else:
             self.pending = number

@@ -1,10 +1,15 @@
 """Passes an exception out of a host callback, where JAX would turn it into text."""
 
 import contextlib
-from collections import deque
+import itertools
+import re
 from collections.abc import Iterator
 
-_errors: deque[BaseException] = deque(maxlen=1)
+MAX_RECORDED_ERRORS = 64  # those under the user's own `jit` are never restored
+
+# By an ID in the text, since a callback may run in any thread, and several programs at once.
+_errors: dict[int, BaseException] = {}
+_error_ids = itertools.count()
 
 
 @contextlib.contextmanager
@@ -13,17 +18,18 @@ def record_host_errors() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        _errors.append(error)
-        raise
+        _errors[error_id := next(_error_ids)] = error
+        _errors.pop(error_id - MAX_RECORDED_ERRORS, None)
+        raise RuntimeError(f"{type(error).__name__}: {error} [host error {error_id}]") from error
 
 
 @contextlib.contextmanager
 def restore_host_errors() -> Iterator[None]:
     """Enter this around a program, to raise what its callback raised in place of JAX's error."""
-    _errors.clear()
     try:
         yield
-    except (RuntimeError, ValueError):
-        if not _errors:
+    except (RuntimeError, ValueError) as error:
+        match = re.search(r"\[host error (\d+)\]", str(error))
+        if not match or (original := _errors.pop(int(match[1]), None)) is None:
             raise
-        raise _errors.pop() from None
+        raise original from original.__cause__

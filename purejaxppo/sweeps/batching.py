@@ -80,7 +80,7 @@ class RunBatch:
         max_width: int,
     ) -> None:
         self.indices, self.seed_count, self.run_count = indices, len(keys), len(indices) * len(keys)
-        envs.resolve(config.env).reserve_runs(self.run_count)
+        envs.resolve(config.env).check_run_count(self.run_count)
         self.config, self._capacity = config, min(config.num_updates, MAX_CHUNK_UPDATES)
         self._saved = [checkpoint for index in indices if (checkpoint := saved[index])]
         self.updates_done = self._saved[0][1].episodes.shape[-1] if self._saved else 0

@@ -9,10 +9,12 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
+from purejaxppo import envs
 from purejaxppo.algorithm.state import Result
 from purejaxppo.config.pytree import Config
 from purejaxppo.loop.training import describe_backend
 from purejaxppo.runtime.driver import Advance, train_in_chunks
+from purejaxppo.runtime.host_chunks import own_host_envs
 from purejaxppo.runtime.progress import Progress
 from purejaxppo.sweeps.batching import Checkpoint, RunBatch, broadcast_tree, plan_batches
 from purejaxppo.sweeps.lazy_list import LazyList
@@ -170,17 +172,20 @@ class Trainer:
             return batch.fetch_result(Result(state, metrics, batch.config))
         if store:
             store.mark_unfinished()
-        result = train_in_chunks(
-            advance,
-            state,
-            metrics,
-            stop,
-            progress=progress,
-            save=save if store else None,
-            checkpoint_seconds=self.options.checkpoint_seconds,
-            callback_every=alignment,
-            run_count=batch.run_count,
-        )
+        env = envs.resolve(batch.config.env)
+        with own_host_envs(env, advance, state) as (advance, state):
+            result = train_in_chunks(
+                advance,
+                state,
+                metrics,
+                stop,
+                progress=progress,
+                save=save if store else None,
+                checkpoint_seconds=self.options.checkpoint_seconds,
+                callback_every=alignment,
+                run_count=batch.run_count,
+                overlap=not env.runs_on_host,
+            )
         return batch.fetch_result(result)
 
     def _count_skipped(self, batch: RunBatch, stop: int, is_counted_by_driver: bool) -> None:
