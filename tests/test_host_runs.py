@@ -30,6 +30,7 @@ import purejaxppo as ppo
 from purejaxppo import envs
 from purejaxppo.envs.host import registry
 from purejaxppo.runtime import host_tasks, identity
+from purejaxppo.sweeps import trainer
 
 KEY = jax.random.key(0)
 NUM_ENVS, NUM_STEPS, UPDATE_COUNT = 4, 8, 6
@@ -226,6 +227,20 @@ def test_a_sweep_saves_the_last_update_before_an_exception(tmp_path):
     behavior.length = 12
     with pytest.raises(ValueError, match="different run"):
         sweep()
+
+
+def test_halving_continues_its_episodes_unless_too_many_would_stay_open(monkeypatch):
+    def count_episodes():
+        halving = ppo.SuccessiveHalving(factor=2, num_rungs=2)
+        options = dict(scheduler=halving, eval_episodes=0, progress=False)
+        sweep = ppo.sweep(KEY, CONFIG, {"gamma": [0.5, 0.9]}, **options)
+        assert count_open() == 0
+        return sweep.results[sweep.rungs.index(1)].metrics.episodes.sum() / NUM_ENVS
+
+    behavior.length = 15  # each of the two rungs has 24 steps, of which a restart takes one
+    assert count_episodes() == 3
+    monkeypatch.setattr(trainer, "MAX_PAUSED_RUNS", 1)
+    assert count_episodes() == 2
 
 
 def test_a_keyboard_interrupt_in_a_callback_is_saved(tmp_path):

@@ -63,6 +63,7 @@ def record_steps(factory, step_count, info_names=(), num_envs=2):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:unknown log_info key 'reset_only'")
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("vector_type", [SyncVectorEnv, ForkedVectorEnv])
 def test_final_observations_and_every_form_of_info_are_read(vector_type, mode):
@@ -172,7 +173,7 @@ def test_a_same_step_reset_without_usable_final_observations_is_refused(monkeypa
 DTYPES = [bool, *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)), "f2", "f4", "f8"]
 
 
-@pytest.mark.parametrize("dtype", map(np.dtype, DTYPES))
+@pytest.mark.parametrize("dtype", list(map(np.dtype, DTYPES)))
 def test_an_observation_keeps_its_value_or_raises(dtype):
     shapes = get_obs_shapes(spaces.Box(0, 1, (1,), dtype))
     get_limits = np.finfo if dtype.kind == "f" else np.iinfo

@@ -90,6 +90,8 @@ def train_in_chunks(
         seconds_per_update = (time.perf_counter() - started_at) / count
         return chunk, count, int(np.clip(CHUNK_SECONDS / seconds_per_update, 1, max_count))
 
+    saved_length = history.length
+
     def save_if_new(latest: Result) -> None:
         nonlocal saved_length
         if save and history.length != saved_length:
@@ -120,7 +122,6 @@ def train_in_chunks(
             deliver_signal(signals.pending)
         raise error
 
-    saved_length = history.length
     update_count, chunk_size, should_stop = history.length, 1, False
     next_chunk: Future[tuple[Result, int, int]] | None = None
     saved_at = counted_at = time.perf_counter()

@@ -1,7 +1,6 @@
 """Chunks that call the host, where an exception or a signal can end any update."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -23,20 +22,17 @@ class IncompleteChunkError(Exception):
         self.error, self.chunk, self.count = error, chunk, count
 
 
-@contextlib.contextmanager
-def own_host_envs(env: Env, advance: Advance, state: State) -> Iterator[tuple[Advance, State]]:
-    """Yield the `advance` and the `state` to train with. Their environments close afterwards."""
+def bind_host_envs(owner: Owner, env: Env, advance: Advance, state: State) -> tuple[Advance, State]:
+    """Return an `advance` and a `state` whose environments on the host belong to `owner`."""
     if not env.runs_on_host:
-        yield advance, state
-        return
-    with Owner() as owner:
+        return advance, state
 
-        def advance_chunk(state: State, count: np.int32, capacity: int) -> Result:
-            chunk = call_program(env, advance, state, count, capacity)
-            owner.close_unused(chunk.state.workers.episode.state)  # PBT replaces runs
-            return chunk
+    def advance_chunk(state: State, count: np.int32, capacity: int) -> Result:
+        chunk = call_program(env, advance, state, count, capacity)
+        owner.close_unused(chunk.state.workers.episode.state)  # PBT replaces runs
+        return chunk
 
-        yield advance_chunk, claim_envs(owner, state)
+    return advance_chunk, claim_envs(owner, state)
 
 
 def advance_by_single_updates(

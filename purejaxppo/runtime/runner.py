@@ -13,6 +13,7 @@ from purejaxppo.algorithm.sharding import Devices
 from purejaxppo.algorithm.state import Result, State
 from purejaxppo.config.limits import check_run_size
 from purejaxppo.config.pytree import CHECKS, Config, replace_unchecked, require_config
+from purejaxppo.envs.host.lifetime import Owner
 from purejaxppo.loop.initialization import init
 from purejaxppo.loop.input_checks import check_training_inputs
 from purejaxppo.loop.training import advance_up_to, describe_backend, raise_if_diverged
@@ -25,7 +26,7 @@ from purejaxppo.runtime.driver import (
     train_in_chunks,
 )
 from purejaxppo.runtime.files import LocalPath
-from purejaxppo.runtime.host_chunks import own_host_envs
+from purejaxppo.runtime.host_chunks import bind_host_envs
 from purejaxppo.runtime.identity import check_processes_agree, identify_runs
 from purejaxppo.runtime.loggers import CSV
 from purejaxppo.runtime.progress import Progress
@@ -127,7 +128,7 @@ def run(
             return chunk.replace(config=replace_unchecked(chunk.config, **fields))
 
         return train_in_chunks(
-            *stack.enter_context(own_host_envs(env, advance_chunk, state)),
+            *bind_host_envs(stack.enter_context(Owner()), env, advance_chunk, state),
             metrics,
             config.num_updates,
             progress=progress,

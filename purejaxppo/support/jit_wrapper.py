@@ -12,7 +12,7 @@ class JitWrapper[**P, R]:
     """Has the `lower`, `trace` and so on of `jax.jit(function)`. A subclass adds `__call__`."""
 
     def __init__(self, function: Callable[P, R]) -> None:
-        functools.update_wrapper(self, function)
+        functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self._function = function
         self._jitted: Callable[P, R] = jax.jit(function)
 

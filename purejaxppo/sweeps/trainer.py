@@ -12,9 +12,10 @@ import numpy as np
 from purejaxppo import envs
 from purejaxppo.algorithm.state import Result
 from purejaxppo.config.pytree import Config
+from purejaxppo.envs.host.lifetime import Owner
 from purejaxppo.loop.training import describe_backend
 from purejaxppo.runtime.driver import Advance, train_in_chunks
-from purejaxppo.runtime.host_chunks import own_host_envs
+from purejaxppo.runtime.host_chunks import bind_host_envs
 from purejaxppo.runtime.progress import Progress
 from purejaxppo.sweeps.batching import Checkpoint, RunBatch, broadcast_tree, plan_batches
 from purejaxppo.sweeps.lazy_list import LazyList
@@ -23,6 +24,9 @@ from purejaxppo.sweeps.result import SweepResult, attach_lineage
 from purejaxppo.sweeps.scores import score_runs
 from purejaxppo.sweeps.search import Search
 from purejaxppo.sweeps.storage import SweepDirectory
+
+# A larger sweep closes a host's environments between rungs, since each may have many processes.
+MAX_PAUSED_RUNS = 32
 
 
 class Options(NamedTuple):
@@ -82,6 +86,8 @@ class Trainer:
         for index, checkpoint in enumerate(saved):
             self._has_diverged[index] = checkpoint[0].divergence.update if checkpoint else False
         self._backends: set[str] = set()
+        self._owners = contextlib.ExitStack()  # of each batch's environments on the host
+        self._get_owner = functools.cache(lambda _index: self._owners.enter_context(Owner()))
         self._is_new = not any(saved)
         if store and not self._is_new:
             options.progress.write(f"resuming {store.path}{store.describe_unverified()}")
@@ -89,7 +95,7 @@ class Trainer:
     def run(self, rng: jax.Array, scheduler: Scheduler) -> SweepResult:
         """Train and score the settings as `scheduler` decides, and save the scores."""
         search, seed_count, progress = self.search, len(self._keys), self.options.progress
-        with progress.track(seed_count * scheduler.count_steps(search)):
+        with self._owners, progress.track(seed_count * scheduler.count_steps(search)):
             scheduler.run_search(rng, self)
         results = LazyList(
             functools.partial(_create_result, self.saved, index, config)
@@ -172,20 +178,20 @@ class Trainer:
             return batch.fetch_result(Result(state, metrics, batch.config))
         if store:
             store.mark_unfinished()
-        env = envs.resolve(batch.config.env)
-        with own_host_envs(env, advance, state) as (advance, state):
-            result = train_in_chunks(
-                advance,
-                state,
-                metrics,
-                stop,
-                progress=progress,
-                save=save if store else None,
-                checkpoint_seconds=self.options.checkpoint_seconds,
-                callback_every=alignment,
-                run_count=batch.run_count,
-                overlap=not env.runs_on_host,
-            )
+        env, owner = envs.resolve(batch.config.env), self._get_owner(batch.indices[0])
+        result = train_in_chunks(
+            *bind_host_envs(owner, env, advance, state),
+            metrics,
+            stop,
+            progress=progress,
+            save=save if store else None,
+            checkpoint_seconds=self.options.checkpoint_seconds,
+            callback_every=alignment,
+            run_count=batch.run_count,
+            overlap=not env.runs_on_host,
+        )
+        if stop == batch.config.num_updates or self.scores.size > MAX_PAUSED_RUNS:
+            owner.close()
         return batch.fetch_result(result)
 
     def _count_skipped(self, batch: RunBatch, stop: int, is_counted_by_driver: bool) -> None:

@@ -6,6 +6,8 @@ import pytest
 from runs import create_tiny_config
 
 import purejaxppo as ppo
+from purejaxppo import envs
+from purejaxppo.runtime.host_tasks import describe_host_task, list_task_changes
 
 KEY = jax.random.key(0)
 
@@ -39,3 +41,22 @@ def test_atari_gives_stacked_frames_to_a_cnn():
     assert (steps.obs.shape, steps.obs.dtype) == ((8, 2, 4, 84, 84), np.uint8)
     assert steps.input_specs[0].image_axes == (1, 2)
     np.testing.assert_array_equal(steps.next_obs[1:, :, :-1], steps.obs[1:, :, 1:])
+
+
+def test_a_directory_resumes_only_as_the_same_envpool_task():
+    envpool = pytest.importorskip("envpool")
+
+    def describe_task(name, num_threads=1):
+        env = envs.resolve(
+            lambda n, seed: envpool.make_gymnasium(
+                name, num_envs=n, seed=seed, num_threads=num_threads
+            )
+        )
+        return describe_host_task(env), env.probe
+
+    pong, _ = describe_task("Pong-v5")
+    assert set(pong["probe"]["series"]) == {"observation", "reward", "episode end"}
+    assert list_task_changes(pong, *describe_task("Pong-v5", num_threads=2)) == []
+    assert list_task_changes(pong, *describe_task("SpaceInvaders-v5")) == [
+        "the task of env was 'pong' and is now 'space_invaders'"
+    ]

@@ -67,7 +67,7 @@ class InfoReader:
         self._seen_names.update(_list_names(info), _list_names(info.get(FINAL_INFO_KEY)))
         if done.any():
             message = describe_unknown_name("log_info key", name, sorted(self._seen_names))
-            warnings.warn(f"{message} It counts as 0 until it appears", stacklevel=1)
+            warnings.warn(f"{message} (it counts as 0 until it appears)", stacklevel=1)
             self._found_names.add(name)
 
 

@@ -26,11 +26,16 @@ _owner_ids = itertools.count(DEFAULT_OWNER + 1)
 class Owner:
     """Closes, at the end of its `with` block, the sessions that its states have opened."""
 
-    def __enter__(self) -> Self:
+    def __init__(self) -> None:
         self._id = next(_owner_ids)
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         SESSIONS.close_owned(self._id)
 
     def claim(self, env_state: ArrayLike) -> jax.Array:

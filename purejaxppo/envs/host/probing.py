@@ -34,8 +34,9 @@ def probe_source(source: Source, params: Params) -> Probe:
 
 def _read_settings(env: VectorEnv) -> dict[str, str]:
     if "envpool" not in get_packages(env.unwrapped):
-        limit = find_attribute(env, "_max_episode_steps")  # as `TimeLimit` names it
-        return {} if limit is None else {"max_episode_steps": str(limit)}
+        # The first is the attribute of `TimeLimit`, and the second of a native vector environment.
+        limits = (find_attribute(env, x) for x in ("_max_episode_steps", "max_episode_steps"))
+        return {"max_episode_steps": str(next((x for x in limits if x is not None), None))}
     fields = find_attribute(env, "config").items()
     return {
         name: repr(value)
@@ -52,8 +53,7 @@ def _record_rollout(session: Session, series: dict[str, list[float]]) -> None:
     obs, deadline = _get_first_row(session.initial_obs), time.monotonic() + PROBE_SECONDS
     weights = np.cos(np.arange(sum(x.size for x in jax.tree.leaves(obs))) ** 2 % 1_000_003)
     while len(rewards) < PROBE_STEPS and time.monotonic() < deadline:
-        if (action := sample_action(obs)) is None:
-            return
+        action = sample_action(obs)
         actions = np.broadcast_to(action, (session.env.num_envs, *action.shape))
         step = session.step(actions)
         # arcsinh keeps huge elements from hiding the rest.

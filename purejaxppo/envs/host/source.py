@@ -86,9 +86,8 @@ def _check_workers_keep_final_obs(env: VectorEnv) -> None:
         sample_action = create_action_sampler(single.action_space)
         obs, _ = single.reset(seed=0)
         for _ in range(TRIAL_STEPS):
-            if (action := sample_action(obs)) is None:
-                break
-            obs, _, *flags, _ = single.step(convert_action(action[None], single.action_space)[0])
+            (action,) = convert_action(sample_action(obs)[None], single.action_space)
+            obs, _, *flags, _ = single.step(action)
             if any(flags):
                 break
         snapshot = copy.deepcopy(obs)
