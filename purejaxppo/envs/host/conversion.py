@@ -71,5 +71,5 @@ def convert_action(action: np.ndarray, space: Space) -> np.ndarray:
         return action.astype(space.dtype)
     assert isinstance(space, Box)
     # The program clips to bounds that are rounded to float32, and so may lie outside these.
-    action = np.where(np.isnan(action), 0, action).astype(np.result_type(space.dtype, np.float32))
-    return np.minimum(np.maximum(action, space.low), space.high).astype(space.dtype)
+    action = np.where(np.isnan(action), 0, action)
+    return np.minimum(np.maximum(action, space.low), space.high).astype(space.dtype, copy=False)

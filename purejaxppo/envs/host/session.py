@@ -87,8 +87,8 @@ class Session:
         terminated = np.array(terminated, bool).reshape(count)
         truncated = np.array(truncated, bool).reshape(count)
         done = terminated | truncated
-        if action.dtype.kind == "f":  # the environment did not receive the NaN, but it must show
-            reward[np.isnan(action).reshape(count, -1).any(-1)] = np.nan
+        if (is_nan := np.isnan(action)).any():  # the environment got 0, but the NaN must show
+            reward[is_nan.reshape(count, -1).any(-1)] = np.nan
         values = [np.where(active, self._info_reader.read(x, info, done), 0) for x in info_names]
         final_obs = obs = convert_obs(obs, self._shapes, (count,))
         self.is_resetting = np.zeros(count, bool)
@@ -100,7 +100,8 @@ class Session:
         """Return the next observations [N] and the final ones [N], given a step's `obs`."""
         reported = self._read_final_obs(obs, info, done)
         # Final observations show a same-step reset, whatever mode is declared or inherited.
-        if reported is not None and (self._mode is None or not are_equal(reported, obs)):
+        is_unexpected = reported is not None and self._mode is not AutoresetMode.SAME_STEP
+        if is_unexpected and (self._mode is None or not are_equal(reported, obs)):
             self._mode = AutoresetMode.SAME_STEP
         if self._mode is AutoresetMode.SAME_STEP:
             self._check_final_obs(reported)
