@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purejaxppo import envs
 from purejaxppo.algorithm.agent_sums import create_agent_sums
 from purejaxppo.algorithm.context import Context
+from purejaxppo.algorithm.host_envs import call_with_envs
 from purejaxppo.algorithm.metrics import EvaluationCurve
 from purejaxppo.algorithm.obs_stats import map_obs_stats
 from purejaxppo.algorithm.opponents import add_pool
@@ -17,6 +19,7 @@ from purejaxppo.algorithm.rollout import collect_rollout
 from purejaxppo.algorithm.state import EnvBatchState, State
 from purejaxppo.config.pytree import Config, require_config
 from purejaxppo.divergence import Divergence
+from purejaxppo.envs.host.lifetime import call_program, release_envs
 from purejaxppo.envs.specs import InputSpec, keep_trained_encoding
 from purejaxppo.envs.task import Task
 from purejaxppo.loop.compatibility import check_reference
@@ -27,6 +30,7 @@ from purejaxppo.maths.counting import Count
 from purejaxppo.maths.normalize import estimate_observation_prior
 from purejaxppo.networks.architecture import Architecture
 from purejaxppo.policy import Policy
+from purejaxppo.support.jit_wrapper import JitWrapper
 from purejaxppo.support.trees import (
     PyTree,
     create_zeros,
@@ -36,7 +40,13 @@ from purejaxppo.xla.prng import separate_keys, split
 from purejaxppo.xla.sequential_vmap import map_runs_sequentially
 
 
-@jax.jit
+class _HostJit(JitWrapper[[jax.Array, Config], State]):
+    def __call__(self, rng: jax.Array, config: Config) -> State:
+        require_config(config)
+        return call_program(envs.resolve(config.env), self._jitted, rng, config)
+
+
+@_HostJit
 def init(rng: jax.Array, config: Config) -> State:
     """Create the state of a run before its first update.
 
@@ -66,6 +76,7 @@ def create_state(
         task.env.check_time_limit(task.params, task.create_placeholder_action())
     env_key, policy_key, reward_key, run_key = separate_keys(rng, 4)
     episode = jax.vmap(task.start)(split(env_key, config.num_envs))
+    episode = release_envs(task.env, episode.state, episode)
     obs = task.add_world_state(task.merge_agents(episode.obs))
     policy = _create_policy(policy_key, obs, task, config, trained_inputs)
     sums = create_agent_sums(task, config.num_envs)
@@ -94,7 +105,8 @@ def create_state(
     if config.reward_model is None:
         return state
     model_key, sample_key = separate_keys(reward_key, 2)
-    sample = collect_rollout(sample_key, state, context)[1].to_transitions()
+    collect = functools.partial(collect_rollout, sample_key, context=context)
+    sample = call_with_envs(task.env, collect, state, final_update=0)[1].to_transitions()
     # The model may draw orthogonal weights, and a batched QR can deadlock jaxlib on a CPU.
     start = functools.partial(config.reward_model.init, model_key, sample)
     return state.replace(reward_state=remove_weak_types(map_runs_sequentially(start)))

@@ -13,6 +13,7 @@ from purejaxppo.algorithm.sharding import Devices
 from purejaxppo.algorithm.state import Result, State
 from purejaxppo.config.limits import check_run_size
 from purejaxppo.config.pytree import CHECKS, Config, replace_unchecked, require_config
+from purejaxppo.envs.host.lifetime import Owner
 from purejaxppo.loop.initialization import init
 from purejaxppo.loop.input_checks import check_training_inputs
 from purejaxppo.loop.training import (
@@ -31,6 +32,7 @@ from purejaxppo.runtime.driver import (
     train_in_chunks,
 )
 from purejaxppo.runtime.files import LocalPath
+from purejaxppo.runtime.host_chunks import bind_host_envs
 from purejaxppo.runtime.identity import check_processes_agree, identify_runs
 from purejaxppo.runtime.loggers import CSV
 from purejaxppo.runtime.progress import Progress
@@ -79,7 +81,7 @@ def run(
     if callback_every is not None:
         callback_every = CHECKS["num_steps"]("callback_every", callback_every)
     env = envs.resolve(config.env)
-    env.reserve_runs(keys.size)
+    env.check_run_count(keys.size)
     store = None if directory is None else RunDirectory(directory)
     if not (store and store.has_file(CHECKPOINT_NAME)):
         check_training_inputs(config)
@@ -122,16 +124,24 @@ def run(
             state, metrics = saved or ((_init_batch if keys.shape else init)(keys, config), None)
             state = Devices.from_config(device_config).shard_state(state)
             capacity = block_length or get_chunk_capacity(state, config.num_updates)
-            effects = advance.trace(state, device_config, np.int32(0), capacity).jaxpr.effects
+            # State on the host may be shared with the callbacks, and cannot be discarded.
+            overlap = not env.runs_on_host and not any(
+                type(effect).__name__.endswith("IOEffect")
+                for effect in advance.trace(
+                    state, device_config, np.int32(0), capacity
+                ).jaxpr.effects
+            )
 
         def advance_chunk(state: State, count: ArrayLike, capacity: int) -> Result:
             chunk = advance(state, device_config, count, capacity)
             fields = {"num_devices": config.num_devices, "split": config.split}
             return chunk.replace(config=replace_unchecked(chunk.config, **fields))
 
+        advance_blocks = functools.partial(
+            advance_in_blocks, advance_chunk, evaluate, config, block_length
+        )
         return train_in_chunks(
-            functools.partial(advance_in_blocks, advance_chunk, evaluate, config, block_length),
-            state,
+            *bind_host_envs(stack.enter_context(Owner()), env, advance_blocks, state),
             metrics,
             config.num_updates,
             progress=progress,
@@ -141,9 +151,7 @@ def run(
             callbacks=callbacks,
             callback_every=callback_every,
             block_length=block_length,
-            # State on the host may be shared with the callbacks, and cannot be discarded.
-            overlap=not env.runs_on_host
-            and not any(type(effect).__name__.endswith("IOEffect") for effect in effects),
+            overlap=overlap,
         )
 
 
