@@ -94,3 +94,8 @@ class NaNWhenFinished(Staggered):
 
 def test_check_env_ignores_the_observations_of_finished_agents():
     ppo.check_env(ppo.MultiAgent(NaNWhenFinished()))
+
+
+def test_a_sweep_ranks_by_the_return_of_one_agent():
+    sweep = ppo.sweep(KEY, CONFIG, num_seeds=1, metric="agent_return/1", eval_episodes=2)
+    np.testing.assert_allclose(sweep.scores, [[-35]], rtol=1e-6)

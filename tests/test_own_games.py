@@ -11,6 +11,7 @@ from toys import trace_init
 
 import purejaxppo as ppo
 from purejaxppo.envs.task import Task
+from purejaxppo.runtime.identity import compare_identities, identify_runs
 
 KEY = jax.random.key(0)
 
@@ -91,3 +92,10 @@ def test_check_env_reports_a_broken_contract(env, messages):
         ppo.check_env(env)
     assert str(raised.value).count("\n- ") == len(messages)
     assert all(message in str(raised.value) for message in messages)
+
+
+def test_a_directory_of_a_game_does_not_resume_with_one_player():
+    configs = [create_tiny_config(create_variant(is_turn_based=x)) for x in (True, False, True)]
+    game, solitaire, same_game = (identify_runs(KEY, [config])[0] for config in configs)
+    assert compare_identities(game, solitaire).changes
+    assert not compare_identities(game, same_game).changes

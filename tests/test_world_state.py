@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from multi_agent_toys import Staggered
 from runs import create_tiny_config
+from simulated_gpu.targets import H100, use_target
 from toys import trace_init
 
 import purejaxppo as ppo
@@ -13,6 +14,7 @@ from purejaxppo.algorithm.context import Context
 from purejaxppo.algorithm.update import UpdateKeys, update
 from purejaxppo.envs import world_state
 from purejaxppo.kernels.xla_backend import create_xla_backend
+from purejaxppo.loop.training import describe_backend
 
 KEY = jax.random.key(0)
 
@@ -83,3 +85,9 @@ def test_an_actor_may_name_the_world_state():
     state = trace_init(config)
     assert state.policy.params["actor"]["torso"]["mlp"]["dense_0"]["kernel"].shape[0] == 10
     assert jax.eval_shape(ppo.collect, KEY, state, config)[1].action.shape == (8, 20)
+
+
+def test_the_kernels_take_a_stored_world_state_but_not_a_deferred_one():
+    with use_target(H100, "trace"):
+        assert describe_backend(create_config(4)).endswith("fused policy, fused epochs")
+        assert describe_backend(create_config(5)).startswith("xla (the world state")

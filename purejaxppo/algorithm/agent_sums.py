@@ -18,6 +18,11 @@ def create_agent_sums(task: Task, num_envs: int) -> jax.Array:
     return jnp.zeros((num_envs, task.env.rows_per_env, 2 + len(task.log_info)), jnp.float32)
 
 
+def list_info_names(task: Task) -> list[str]:
+    """The keys of `info_sums`: those of `log_info`, and each agent's return."""
+    return [*task.log_info, *map(format_agent_return_name, range(task.env.agent_count))]
+
+
 def add_step(
     task: Task,
     sums: jax.Array,

@@ -86,7 +86,7 @@ def select_parts(init: Init, config: Config) -> Selection:
 
 def create_backend(selection: Selection, config: Config) -> Backend:
     backend = create_xla_backend(config)
-    if not selection.uses_kernels:
+    if selection.target is None or not selection.uses_kernels:
         return backend
     # Imported here, since Mosaic GPU is slow to import and no other device needs it.
     from purejaxppo.kernels.fused import epochs, rollout, scan

@@ -9,8 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.algorithm.agent_sums import add_step, create_agent_sums, summarize_episodes
-from purejaxppo.algorithm.metrics import Evaluation, format_agent_return_name
+from purejaxppo.algorithm.agent_sums import (
+    add_step,
+    create_agent_sums,
+    list_info_names,
+    summarize_episodes,
+)
+from purejaxppo.algorithm.metrics import Evaluation
 from purejaxppo.config.pytree import CHECKS, Config
 from purejaxppo.divergence import check_not_diverged
 from purejaxppo.envs.base import PLAYER_KEY, Step
@@ -90,8 +95,7 @@ def list_evaluation_updates(config: Config) -> np.ndarray:
 
 def create_empty_evaluation(task: Task, *shape: int) -> Evaluation:
     zeros = jnp.zeros(shape, jnp.float32)
-    agent_names = map(format_agent_return_name, range(task.env.agent_count))
-    info_sums = dict.fromkeys([*task.log_info, *agent_names], zeros)
+    info_sums = dict.fromkeys(list_info_names(task), zeros)
     return Evaluation(zeros, jnp.zeros(shape, jnp.int32), info_sums, jnp.zeros(shape, bool))
 
 

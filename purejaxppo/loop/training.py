@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -195,7 +196,9 @@ def _run_updates(
             pack_tree(tree, max_size)[0] for tree in run_iteration(unpack_state(carry[0]))
         )
         if is_masked:
-            state, row = select_tree(index < count, (state, row), (carry[0], empty_row))
+            state, row = select_tree(
+                index < jnp.asarray(count), (state, row), (carry[0], empty_row)
+            )
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
         return state, jax.tree.map(write, carry[1], row)
 

@@ -77,6 +77,7 @@ def _step_env(key: jax.Array, episode: Episode, action: jax.Array, config: Confi
     # An output's name is part of the program, so this adds what is static.
     specs = [vars(spec) for spec in (task.action_spec, *task.input_specs(task.get_obs_shapes()))]
     name = repr((specs, task.env.limit_is_end)) + (task.env.name if task.env.runs_on_host else "")
+    name += ", turn-based" if task.env.is_turn_based else ""
     return {name: (task.start(key), task.step(key, episode, action), task.action_bounds())}
 
 

@@ -112,7 +112,8 @@ class RunBatch:
         """
 
         def advance_runs(state: State, count: ArrayLike, capacity: int) -> Result:
-            return Result(*_map_runs(*self._bind(_advance, state, capacity), count), self.config)
+            state, metrics = _map_runs(*self._bind(_advance, state, capacity), count)
+            return Result(state, metrics, self.config)
 
         def evaluate_runs(state: State) -> State:
             return self._shard_envs(_map_runs(*self._bind(evaluate_if_due, state)))

@@ -6,6 +6,7 @@ import zlib
 
 import jax
 
+from purejaxppo.algorithm.agent_sums import list_info_names
 from purejaxppo.config.limits import check_num_seeds, check_sweep_size
 from purejaxppo.config.pytree import CHECKS, Config, require_config
 from purejaxppo.envs.task import Task
@@ -90,7 +91,7 @@ def sweep(
     check_sweep_size(search.configs[:retrain], retrain_seeds)
     for each in {(id(x.env), id(x.log_info)): x for x in search.configs}.values():
         task = Task.from_config(each)
-        check_metric(metric, task.log_info)
+        check_metric(metric, list_info_names(task))
         if task.env.is_turn_based and (scheduler or not eval_episodes):
             raise ValueError(
                 f"the training episodes of {task.env.name} are self-play, so they cannot rank "

@@ -117,13 +117,13 @@ class _Warp:
 
     def run_backward(self, tower: Tower, cotangent: jax.Array) -> None:
         for depth in reversed(range(self.layout.head_depth)):
-            column = self.layout.get_first_column(depth, int(tower.index))
+            column = self.layout.get_first_column(depth, int(tower.tower_index))
             cotangent = tower.multiply_transposed(cotangent, depth + 1)
             cotangent *= intrinsics.unpack_words(self.slopes[column])
             self._store_tile(self.outputs.cotangents, column, cotangent)
 
     def _record_activation(self, tower: Tower, depth: int, x: jax.Array) -> jax.Array:
-        column = self.layout.get_first_column(depth, int(tower.index))
+        column = self.layout.get_first_column(depth, int(tower.tower_index))
         with intrinsics.approximate_math():
             x, slope = jax.jvp(self.activate, (x,), (jnp.ones_like(x),))
         self.slopes[column] = intrinsics.pack_words(slope)

@@ -19,7 +19,7 @@ from purejaxppo.kernels.wide.layout import GROUP_COLUMNS, WideLayout
 class Tower(NamedTuple):
     layout: WideLayout
     weights: Buffer  # from `WideLayout.gather_weights`
-    index: jax.Array | int
+    tower_index: jax.Array | int
     position: ThreadPosition
 
     def run_forward(
@@ -77,7 +77,7 @@ class Tower(NamedTuple):
     def _load_fragments(self, start: jax.Array | int, block: int, width: int) -> jax.Array:
         """Return [width / 8, 2] TF32 bits, of 8 rows of the kernel at `start`."""
         offsets = np.arange(0, BLOCK_COLUMNS * width, 4 * WARP_SIZE) + block * BLOCK_COLUMNS * width
-        index = self.index * self.layout.tower_size + start + 4 * self.position.lane
+        index = self.tower_index * self.layout.tower_size + start + 4 * self.position.lane
         return (
             intrinsics.load_vectors(self.weights, index, offsets, 4).view(jnp.uint32).reshape(-1, 2)
         )
@@ -85,7 +85,7 @@ class Tower(NamedTuple):
     def _load_bias(self, depth: int) -> jax.Array:
         layout = self.layout
         offsets = layout.offsets["bias", depth] + np.arange(0, layout.widths[depth], BLOCK_COLUMNS)
-        index = self.index * layout.tower_size + 2 * self.position.quad_lane
+        index = self.tower_index * layout.tower_size + 2 * self.position.quad_lane
         return jnp.stack([intrinsics.load_vectors(self.weights, index, offsets, 2)] * 2)
 
 

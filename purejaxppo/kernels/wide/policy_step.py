@@ -11,7 +11,6 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo.kernels.accelerator import PolicyOutputs, PolicyStep
 from purejaxppo.kernels.compiler import intrinsics
-from purejaxppo.kernels.compiler.intrinsics import Buffer
 from purejaxppo.kernels.compiler.launch import check_compilable, launch_kernel
 from purejaxppo.kernels.compiler.staging import split_function
 from purejaxppo.kernels.fused import tiles
@@ -27,7 +26,7 @@ from purejaxppo.support.trees import PyTree
 def _split_sampling(policy: Policy, obs: PyTree, noise: jax.Array) -> tuple[PyTree, PyTree, PyTree]:
     """Split one row's sampling into selecting the arrays that it reads, and the rest."""
 
-    def sample(inputs: PyTree, head: jax.Array) -> jax.Array:
+    def sample(inputs: PyTree, head: PyTree) -> jax.Array:
         return policy.create_distribution(head, inputs[0]).sample_from(inputs[1])
 
     head = jax.ShapeDtypeStruct((1, policy.params["actor"]["head"]["bias"].size), jnp.float32)
@@ -55,7 +54,7 @@ def create_policy_step(policy: Policy) -> PolicyStep:
         select, finish, shapes = _split_sampling(policy, obs, noise)
         row_count, block_count = len(noise), -(-len(noise) // TILE_ROWS)
 
-        def apply_policy(buffers: PyTree, outputs: tuple[PolicyOutputs, Buffer], _: object) -> None:
+        def apply_policy(buffers: PyTree, outputs: PyTree, _: object) -> None:
             weights, inputs, fields = buffers
             position, block = tiles.get_thread_position(), intrinsics.get_block_index()
             # A job for each tower on `obs`, and then one for the critic's on `final_obs`.

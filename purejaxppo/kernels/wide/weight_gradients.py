@@ -34,7 +34,7 @@ class Patches:
         metrics = layout.size + 1 + np.arange(metric_count)
         head_sums = np.hstack([indices.biases[-1].sum(0), metrics])
         # (kernel, its column sums, first column of its inputs, and of its cotangents)
-        layers = [(indices.first_kernel, indices.biases[0].ravel(), 0, 0)]
+        layers: list[tuple] = [(indices.first_kernel, indices.biases[0].ravel(), 0, 0)]
         for depth, tower in itertools.product(
             range(1, layout.head_depth), range(layout.tower_count)
         ):
@@ -42,7 +42,7 @@ class Patches:
             layers.append(
                 (indices.kernels[depth - 1][tower], indices.biases[depth][tower], *columns)
             )
-        head = np.pad(np.vstack(indices.kernels[-1]), ((0, 0), (0, metric_count)))
+        head = np.pad(np.vstack(list(indices.kernels[-1])), ((0, 0), (0, metric_count)))
         layers.append(
             (head, head_sums, layout.get_first_column(layout.head_depth - 1), head_column)
         )
