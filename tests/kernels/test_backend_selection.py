@@ -124,7 +124,7 @@ def test_a_request_for_more_precision_is_honored():
 
 
 def test_the_shared_memory_of_the_device_is_respected():
-    config = CONFIG.replace(env=Toy(show=lambda *_: jnp.zeros(64)), hidden_sizes=(64, 64, 64))
+    config = CONFIG.replace(env=Toy(show=lambda *_: jnp.zeros(48)), hidden_sizes=(64, 64, 64))
     with use_target(H100, "trace"):
         assert not selection.select_parts(ppo.init, config).has_wide_epochs
     with use_target(L4, "trace"):

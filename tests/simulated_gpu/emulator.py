@@ -200,6 +200,8 @@ def emulate_run(kernel, operands):
     return [x.reshape(shape.shape) for x, shape in zip(outputs, kernel.outputs, strict=True)]
 
 
+# `custom_partitioning` takes no function that has constants, outside a `jit`.
+@functools.partial(jax.jit, static_argnames=("kernel", "vmap_axes"))
 def emulate_kernel(*operands, kernel, vmap_axes):
     if not vmap_axes:
         return emulate_run(kernel, operands)
@@ -207,6 +209,6 @@ def emulate_kernel(*operands, kernel, vmap_axes):
 
     def emulate_index(index):
         own = [x[index] if batched else x for x, batched in zip(operands, is_batched, strict=True)]
-        return emulate_kernel(*own, kernel=kernel, vmap_axes=inner_axes)
+        return emulate_kernel(*own, kernel=kernel, vmap_axes=tuple(inner_axes))
 
     return jax.lax.map(emulate_index, jnp.arange(size))
