@@ -71,6 +71,8 @@ def test_the_api_reference_lists_exactly_the_public_names():
     stub = ast.parse(read_page(ROOT / "purejaxppo" / "__init__.pyi"))
     public_names = {node.asname for node in ast.walk(stub) if isinstance(node, ast.alias)}
     assert parse_api_index().keys() == public_names
+    reference = read_page(ROOT / "docs" / "reference.md")
+    assert set(re.findall(r"^::: purejaxppo\.(\w+)", reference, re.M)) == public_names
 
 
 def test_the_api_reference_has_the_actual_signatures():
