@@ -345,6 +345,26 @@ def test_the_same_task_resumes_though_its_rollouts_differ():
     assert not list_changes(lambda _: None)
 
 
+def test_a_change_that_starts_small_is_found_unless_rounding_could_explain_it():
+    def compare(series, platform="same"):
+        saved, given = (
+            {"probe": {"settings": {}, "series": x}, "versions": {}, "platform": name}
+            for x, name in zip(series, ("same", platform), strict=True)
+        )
+        return host_tasks.list_task_changes(saved, given, lambda: given["probe"])
+
+    falls = [{"observation": [g * (t / 1000) ** 2 for t in range(1, 200)]} for g in (9.8, 9.7)]
+    assert compare(falls) and not compare(falls, platform="other")
+    assert compare([{"reward": [1e-6]}, {"reward": [-1e-6]}])
+
+
+def test_a_stop_iteration_is_raised_as_itself():
+    rewards = iter([1.0] * 3)
+    behavior.get_reward = lambda: next(rewards)
+    with pytest.raises(StopIteration):
+        ppo.train(KEY, CONFIG)
+
+
 def test_an_environment_that_is_not_deterministic_resumes(tmp_path):
     behavior.get_noise = behavior.get_reward = random.random
     run(tmp_path, **stop_after(1))

@@ -276,3 +276,67 @@ def test_names_that_gymnasium_cannot_create_are_not_listed():
     for name in ("gymnasium/Hopper-v3", "Hopper-v3"):
         with pytest.raises(ValueError, match="use 'gymnasium/Hopper-v5'"):
             ppo.Config(name)
+
+
+@pytest.mark.parametrize("vector_type", [SyncVectorEnv, ForkedVectorEnv])
+@pytest.mark.parametrize(("dtype", "value"), [("int8", 301), ("int32", 2**32 + 1), ("uint8", 1.5)])
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+def test_a_sub_environments_integers_are_checked_before_they_are_stacked(vector_type, dtype, value):
+    class OverflowingEnv(InPlaceEnv):
+        observation_space = spaces.Box(0, 9, (1,), np.dtype(dtype))
+
+        def reset(self, **_):
+            return np.zeros(1, dtype), {}
+
+        def step(self, action):
+            return np.array([value]), 0.0, False, False, {}
+
+    with pytest.raises(ValueError, match=f"holds {value}, which does not fit {dtype}"):
+        record_steps(lambda num_envs, seed: vector_type([OverflowingEnv] * num_envs), 1)
+
+
+class ScaledObservations(gymnasium.vector.VectorWrapper):
+    def __init__(self, env, scales_final_obs):
+        super().__init__(env)
+        self.scales_final_obs = scales_final_obs
+
+    def step(self, action):
+        obs, *rest, info = self.env.step(action)
+        if self.scales_final_obs and "final_obs" in info:
+            info["final_obs"] = [None if x is None else 10 * x + 1 for x in info["final_obs"]]
+        return 10 * obs + 1, *rest, info
+
+
+def test_a_vector_wrapper_must_transform_final_observations_too():
+    def record_scaled_steps(scales_final_obs):
+        base = SyncVectorEnv([InPlaceEnv] * 2, autoreset_mode=SAME_STEP)
+        return record_steps(lambda *_: ScaledObservations(base, scales_final_obs), 3)[0]
+
+    assert record_scaled_steps(True)["final_obs"] == [11, 21, 31]
+    with pytest.raises(ValueError, match=r"does not transform the info\['final_obs'\]"):
+        record_scaled_steps(False)
+
+
+class UndeclaredVectorEnv(VectorEnv):
+    """Resets in the same step, after the rewards 7, 2 and 1."""
+
+    single_observation_space, single_action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, final_obs_key):
+        self.num_envs, self.final_obs_key, self.time = 2, final_obs_key, 0
+
+    def reset(self, **_):
+        return np.zeros((2, 1), np.float32), {}
+
+    def step(self, action):
+        reward, obs = [7.0, 2.0, 1.0][self.time], np.full((2, 1), self.time + 1, np.float32)
+        self.time = (self.time + 1) % 3
+        info = {self.final_obs_key: obs} if self.time == 0 else {}
+        return obs % 3, np.full(2, reward), np.full(2, self.time == 0), np.zeros(2, bool), info
+
+
+def test_a_same_step_reset_is_recognized_or_refused():
+    steps = record_steps(lambda *_: UndeclaredVectorEnv("terminal_observation"), 4)[0]
+    assert (steps["reward"], steps["final_obs"]) == ([7, 2, 1, 7], [1, 2, 3, 1])
+    with pytest.raises(ValueError, match="declares no autoreset mode"):
+        record_steps(lambda *_: UndeclaredVectorEnv("other"), 4)

@@ -83,7 +83,12 @@ class RewardsTheMover(Nim):
         (RewardsTheMover(), ["seems to be the mover's"]),
         (
             replace_obs(player=lambda s: 1 + s.time % 2, action_mask=lambda s: jnp.zeros(2, bool)),
-            ["other than 0 and 1", "only one player ever moves", "no legal action"],
+            [
+                "is 1 after a reset",
+                "other than 0 and 1",
+                "only one player ever moves",
+                "no legal action",
+            ],
         ),
     ],
 )
@@ -92,6 +97,13 @@ def test_check_env_reports_a_broken_contract(env, messages):
         ppo.check_env(env)
     assert str(raised.value).count("\n- ") == len(messages)
     assert all(message in str(raised.value) for message in messages)
+
+
+@pytest.mark.parametrize("players", [(1, 0), (1, 2), (1, -1)])
+def test_training_refuses_a_game_that_player_0_does_not_start(players):
+    game = replace_obs(player=lambda state: jnp.array(players)[state.time % 2])
+    with pytest.raises(ValueError, match="is 1 after a reset"):
+        ppo.train(KEY, create_tiny_config(game))
 
 
 def test_a_directory_of_a_game_does_not_resume_with_one_player():

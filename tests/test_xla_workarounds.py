@@ -155,7 +155,7 @@ def list_loop_conditions(jaxpr):
 def test_every_loop_on_an_accelerator_only_compares_a_counter(accelerator, env):
     config = ppo.Config(env, env_params={"chance": 0.1} if env is TAGGED else None)
     conditions = list(list_loop_conditions(ppo.train.trace(jax.random.key(0), config).jaxpr))
-    assert conditions == [["lt"], ["lt"]]  # over the updates, and over the minibatches
+    assert conditions == [["lt"]]  # over the minibatches; the other loops are scans
 
 
 def test_a_sweep_on_several_devices_uses_small_chunks_and_matches_a_single_run(monkeypatch):

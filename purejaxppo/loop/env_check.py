@@ -56,7 +56,13 @@ def check_env(env: object, env_params: EnvParams = None) -> None:
         )
     problems: list[str] = []
     cause: Exception | None = None
-    for check in (_check_time_limit, _check_action_space, _check_obs_space, _check_episodes):
+    for check in (
+        _check_time_limit,
+        _check_action_space,
+        _check_obs_space,
+        _check_start,
+        _check_episodes,
+    ):
         try:
             # Some checks call the adapter directly and compare it with `task.step`.
             with use_highest_precision():
@@ -95,6 +101,24 @@ def _check_obs_space(task: Task) -> Iterator[str]:
             yield f"{label} has shape {leaves[name].shape}, but its space says {space.shape}"
         elif spaces.has_bounds(space) and not task.env.has_wrong_bounds:
             spaces.validate_bounds(f"the space of {label}", *spaces.get_bounds(space))
+
+
+def get_first_players(task: Task) -> jax.Array:
+    """Return the player to move [NUM_ENVS] after some resets of a turn-based game."""
+    return jax.vmap(task.start)(jax.random.split(jax.random.key(0), NUM_ENVS)).obs[PLAYER_KEY]
+
+
+def check_first_players(players: jax.Array) -> None:
+    if (values := np.asarray(players)).any():
+        raise ValueError(
+            f"observation[{PLAYER_KEY!r}] is {values[values != 0][0]} after a reset; number the "
+            "player who moves first 0, and the other one 1"
+        )
+
+
+def _check_start(task: Task) -> None:
+    if task.env.is_turn_based:
+        check_first_players(get_first_players(task))
 
 
 def _check_episodes(task: Task) -> Iterator[str]:

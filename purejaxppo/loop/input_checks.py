@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from purejaxppo.algorithm.context import Context
 from purejaxppo.config.pytree import Config, require_config
 from purejaxppo.envs.task import Task
+from purejaxppo.loop.env_check import check_first_players, get_first_players
 from purejaxppo.loop.gail import GAIL
 from purejaxppo.loop.head_checks import check_beta_bounds
 from purejaxppo.loop.randomize_check import check_randomized_params_are_read
@@ -28,8 +29,15 @@ def check_training_inputs(config: Config) -> None:
     check_beta_bounds(task, config)
     check_params_are_read(config)
     check_randomized_params_are_read(config)
+    if task.env.is_turn_based:
+        check_if_concrete(check_first_players, _get_first_players(config))
     if isinstance(config.reward_model, GAIL):
         config.reward_model.check_demonstrations(task)
+
+
+@jax.jit
+def _get_first_players(config: Config) -> jax.Array:
+    return get_first_players(Task.from_config(config))
 
 
 def check_evaluation_inputs(

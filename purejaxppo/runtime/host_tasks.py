@@ -7,13 +7,16 @@ import functools
 import importlib.metadata
 import importlib.util
 import math
+import platform
 import time
 from collections.abc import Callable
 from typing import TypedDict
 
+import numpy as np
+
 from purejaxppo.envs.base import Env, Probe
 
-TOLERANCE = 1e-5  # relative and absolute; each platform rounds differently
+TOLERANCE = 1e-5  # relative to a series' largest magnitude; each platform rounds differently
 # A difference must repeat in this many probes, or for this long, to rule out chance.
 MAX_PROBE_COUNT, MAX_PROBE_SECONDS = 16, 10.0
 CLOCK_SEED_SECONDS = 1.0  # an environment that is seeded with the time repeats for this long
@@ -23,10 +26,16 @@ _SIMULATORS = ("gymnasium", "ale_py", "envpool", "mujoco")
 class HostTask(TypedDict):
     probe: Probe  # with only the series that two probes had in common
     versions: dict[str, str]
+    platform: str  # what determines rounding
 
 
 def describe_host_task(env: Env) -> HostTask:
-    return {"probe": _intersect(env.probe(), env.probe()), "versions": _get_versions()}
+    features = np.show_config("dicts").get("SIMD Extensions", {}).get("found")
+    return {
+        "probe": _intersect(env.probe(), env.probe()),
+        "versions": _get_versions(),
+        "platform": f"{platform.platform()}, numpy {np.__version__}, {features}",
+    }
 
 
 def have_same_simulators(saved: HostTask, given: HostTask) -> bool:
@@ -44,27 +53,30 @@ def list_task_changes(saved: HostTask, given: HostTask, probe: Callable[[], Prob
     ]
     if changes or not have_same_simulators(saved, given):
         return changes
+    find_change = functools.partial(_find_change, before, saved["platform"] != given["platform"])
     started_at = time.monotonic()
     for _ in range(MAX_PROBE_COUNT):
-        if not _find_change(before, after) or time.monotonic() - started_at > MAX_PROBE_SECONDS:
+        if not find_change(after) or time.monotonic() - started_at > MAX_PROBE_SECONDS:
             break
         after = _intersect(after, probe())
-    if _find_change(before, after):
+    if find_change(after):
         time.sleep(max(0, started_at + CLOCK_SEED_SECONDS - time.monotonic()))
         after = _intersect(after, probe())
-    return [change] if (change := _find_change(before, after)) else []
+    return [change] if (change := find_change(after)) else []
 
 
-def _find_change(saved: Probe, given: Probe) -> str | None:
+def _find_change(saved: Probe, rounds_differently: bool, given: Probe) -> str | None:
     names = [name for name in saved["series"] if name in given["series"]]
     pairs = [zip(saved["series"][name], given["series"][name], strict=False) for name in names]
+    scales = {name: max(map(abs, saved["series"][name])) for name in names}
     for index, row in enumerate(zip(*pairs, strict=False)):
         step = dict(zip(names, row, strict=True))
         for name, (before, after) in step.items():
-            if not math.isclose(before, after, rel_tol=TOLERANCE, abs_tol=TOLERANCE):
+            if not math.isclose(before, after, rel_tol=TOLERANCE, abs_tol=TOLERANCE * scales[name]):
                 values = f", {after:g} instead of {before:g}," if name == "reward" else ""
                 return f"env gives another {name}{values} in step {index + 1} of a seeded rollout"
-        if len(set(step.get("observation", ()))) > 1:  # chaotic dynamics amplify rounding errors
+        # Chaotic dynamics amplify a rounding error, so the later steps prove nothing.
+        if rounds_differently and len(set(step.get("observation", ()))) > 1:
             break
     return None
 

@@ -1,9 +1,12 @@
-"""Passes an exception out of a host callback, where JAX would turn it into text."""
+"""Passes an exception out of a host callback, where JAX would turn it into text.
+
+The context managers are classes, since a generator cannot pass on a `StopIteration`.
+"""
 
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from typing import Self
 
 MAX_RECORDED_ERRORS = 64  # those under the user's own `jit` are never restored
 
@@ -12,24 +15,29 @@ _errors: dict[int, BaseException] = {}
 _error_ids = itertools.count()
 
 
-@contextlib.contextmanager
-def record_host_errors() -> Iterator[None]:
+class record_host_errors(contextlib.ContextDecorator):
     """Enter this inside a callback."""
-    try:
-        yield
-    except BaseException as error:
-        _errors[error_id := next(_error_ids)] = error
-        _errors.pop(error_id - MAX_RECORDED_ERRORS, None)
-        raise RuntimeError(f"{type(error).__name__}: {error} [host error {error_id}]") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None:
+            _errors[error_id := next(_error_ids)] = error
+            _errors.pop(error_id - MAX_RECORDED_ERRORS, None)
+            raise RuntimeError(
+                f"{type(error).__name__}: {error} [host error {error_id}]"
+            ) from error
 
 
-@contextlib.contextmanager
-def restore_host_errors() -> Iterator[None]:
+class restore_host_errors(contextlib.ContextDecorator):
     """Enter this around a program, to raise what its callback raised in place of JAX's error."""
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        match = re.search(r"\[host error (\d+)\]", str(error))
-        if not match or (original := _errors.pop(int(match[1]), None)) is None:
-            raise
-        raise original from original.__cause__
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, RuntimeError | ValueError):
+            match = re.search(r"\[host error (\d+)\]", str(error))
+            if match and (original := _errors.pop(int(match[1]), None)) is not None:
+                raise original from original.__cause__

@@ -11,7 +11,12 @@ from purejaxppo.envs.adapting import get_packages, list_layers
 from purejaxppo.envs.host.conversion import are_equal, convert_action, convert_obs, get_obs_shapes
 from purejaxppo.envs.host.info import InfoReader
 from purejaxppo.envs.host.vector_envs import WORKER_ERRORS, close_vector_env, get_autoreset_mode
-from purejaxppo.envs.host.workarounds import patch_info_merging, restart_statistics
+from purejaxppo.envs.host.workarounds import (
+    patch_info_merging,
+    patch_sub_environments,
+    restart_statistics,
+)
+from purejaxppo.envs.host.wrapper_check import WrapperCheck, find_final_obs
 from purejaxppo.support.trees import PyTree
 
 
@@ -65,6 +70,8 @@ class Session:
         self._shapes = get_obs_shapes(env.single_observation_space)
         self.is_resetting = np.zeros(count, bool)
         patch_info_merging(env)
+        patch_sub_environments(env)
+        self._wrapper_check = WrapperCheck(env)
         is_seeded_at_creation = "envpool" in get_packages(env.unwrapped)
         obs, info = env.reset(seed=None if is_seeded_at_creation else seed)
         if not isinstance(info, Mapping):
@@ -87,13 +94,22 @@ class Session:
         terminated = np.array(terminated, bool).reshape(count)
         truncated = np.array(truncated, bool).reshape(count)
         done = terminated | truncated
+        if self._mode is None and (self.is_resetting & (done | (reward != 0))).any():
+            raise ValueError(
+                f"{self.env} declares no autoreset mode, and gave a reward or an end in the step "
+                "after an episode, which should only reset it. If it resets in the same step, put "
+                "the last observations in info['final_obs']; else set metadata['autoreset_mode']"
+            )
         if (is_nan := np.isnan(action)).any():  # the environment got 0, but the NaN must show
             reward[is_nan.reshape(count, -1).any(-1)] = np.nan
         values = [np.where(active, self._info_reader.read(x, info, done), 0) for x in info_names]
-        final_obs = obs = convert_obs(obs, self._shapes, (count,))
+        raw_obs, obs = obs, convert_obs(obs, self._shapes, (count,))
+        final_obs = obs
         self.is_resetting = np.zeros(count, bool)
         if done.any():
             obs, final_obs = self._end_episodes(obs, info, done)
+            if self._mode is AutoresetMode.SAME_STEP:
+                self._wrapper_check.check_step(raw_obs, info)
         return HostStep(obs, final_obs, reward, terminated | ~active, truncated, active, values)
 
     def _end_episodes(self, obs: PyTree, info: Mapping, done: np.ndarray) -> tuple[PyTree, PyTree]:
@@ -118,7 +134,7 @@ class Session:
 
     def _read_final_obs(self, obs: PyTree, info: Mapping, done: np.ndarray) -> PyTree:
         """Return `obs` with the final observations that `info` reports, or None if it has none."""
-        reported = info.get("final_obs", info.get("final_observation"))
+        reported = find_final_obs(info)
         if reported is None:
             return None
         is_tuple_of_batches = isinstance(reported, tuple) and isinstance(self._shapes, tuple)

@@ -8,11 +8,13 @@ import types
 from collections.abc import Callable, Iterator
 
 import gymnasium
+import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, async_vector_env
 from gymnasium.vector.utils import CloudpickleWrapper
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
+from purejaxppo.envs.host.conversion import get_obs_shapes
 from purejaxppo.support.trees import PyTree
 
 type Constructor = Callable[[], gymnasium.Env]
@@ -54,18 +56,56 @@ def copy_final_steps_in_workers() -> Iterator[None]:
         _is_copying.reset(token)
 
 
-def _wrap_constructor(constructor: Constructor) -> CloudpickleWrapper:
+def patch_sub_environments(env: VectorEnv) -> None:
+    """Check the integer observations of sub-environments in this process, as workers do."""
+    if isinstance(base := env.unwrapped, SyncVectorEnv):
+        dtypes = (x.dtype for x in jax.tree.leaves(get_obs_shapes(base.single_observation_space)))
+        for single in base.envs if any(dtype.kind != "f" for dtype in dtypes) else ():
+            _create_patcher()(single)
+
+
+def _create_patcher() -> Callable[[gymnasium.Env], gymnasium.Env]:
     # Local functions are pickled by value, so a worker need not import this package and JAX.
+    def check_integers(obs: PyTree, space: PyTree) -> None:
+        """Gymnasium casts to the dtype of the space when it stacks observations."""
+        if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+            for key in space if isinstance(space, gymnasium.spaces.Dict) else range(len(space)):
+                check_integers(obs[key], space[key])
+        elif (
+            getattr(space.dtype, "kind", "f") in "biu"
+            and (array := np.asarray(obs)).dtype != space.dtype
+        ):
+            with np.errstate(invalid="ignore"):
+                is_changed = array.astype(space.dtype) != array
+            if is_changed.any():
+                raise ValueError(
+                    f"the observation holds {array[is_changed][0]}, which does not fit "
+                    f"{space.dtype}, the dtype of its space; rescale it, or declare a float32 Box"
+                )
+
+    def reset(env: gymnasium.Env, **options: PyTree) -> PyTree:
+        outputs = type(env).reset(env, **options)
+        check_integers(outputs[0], env.observation_space)
+        return outputs
+
     def step(env: gymnasium.Env, action: PyTree) -> PyTree:
         outputs = type(env).step(env, action)
+        check_integers(outputs[0], env.observation_space)
         return copy.deepcopy(outputs) if outputs[2] or outputs[3] else outputs
 
-    def create_env() -> gymnasium.Env:
-        env = constructor()
-        vars(env).setdefault("step", types.MethodType(step, env))
+    def patch_env(env: gymnasium.Env) -> gymnasium.Env:
+        for method in (reset, step):
+            vars(env).setdefault(method.__name__, types.MethodType(method, env))
         return env
 
-    return CloudpickleWrapper(create_env if _is_copying.get() else constructor)
+    return patch_env
+
+
+def _wrap_constructor(constructor: Constructor) -> CloudpickleWrapper:
+    patch_env = _create_patcher()
+    return CloudpickleWrapper(
+        (lambda: patch_env(constructor())) if _is_copying.get() else constructor
+    )
 
 
 vars(async_vector_env)["CloudpickleWrapper"] = _wrap_constructor
